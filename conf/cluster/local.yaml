@@ -1,0 +1,2 @@
+# This machine: a laptop, a workstation, or a compute node that you already hold.
+scheduler: local

@@ -1,0 +1,3 @@
+# Carbono's usual conda environment.
+conda: basetorch
+file: basetorch.yml

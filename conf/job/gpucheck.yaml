@@ -1,0 +1,3 @@
+# Check that torch can use the GPUs, and report the node's memory and CPUs.
+name: gpucheck
+fresh: true

@@ -1,0 +1,28 @@
+# What a job needs on Carbono. Retorta itself is not listed: each run carries its own frozen copy.
+#   conda env create --file envs/basetorch.yml
+name: basetorch
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      # The last torch whose default build is for CUDA 12. Later ones need driver 580, and Carbono may have 535.
+      - torch==2.10.*
+      - bitsandbytes>=0.50
+      - huggingface_hub>=2.8
+      - hydra-core>=1.3.8,<1.4
+      - jinja2>=3.1
+      - numpy>=2
+      - nvidia-ml-py>=12.535
+      - omegaconf>=2.3,<2.4
+      - peft>=0.22
+      - psutil>=6
+      - pyarrow>=20
+      - pyyaml>=6
+      - rich>=13.7
+      - safetensors>=0.6
+      - submitit==1.5.4
+      - tokenizers>=0.23
+      - transformers>=5.27,<6

@@ -1,0 +1,1 @@
+"""Fitting a step into the memory of the node."""

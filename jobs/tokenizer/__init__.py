@@ -1,0 +1,1 @@
+"""The refit: growing a vocabulary on the user's text."""

@@ -1,0 +1,16 @@
+"""`python -m launcher` and `retorta`."""
+
+import sys
+
+from launcher.locations import forget_working_folder
+
+
+def main() -> int:
+    forget_working_folder()
+    from launcher import cli  # only now: a file in the working folder could have shadowed its imports
+
+    return cli.main(sys.argv[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,36 @@
+"""The public API for jobs, Retorta's own and its users'. See docs/own-jobs.md.
+
+A job is a module in `jobs/` with `run(job: Job)`. It may also have a dataclass `Settings` for its `job.`
+keys, and `check(preflight: Preflight)`, which is called before anything is queued.
+"""
+
+from launcher.config.fields import setting
+from launcher.config.schema import Config, Data, JobSettings, Refit, Train
+from launcher.config.units import format_bytes, parse_mib
+from launcher.errors import JobError, MissingInput, RequestError, Stopped
+from launcher.files import remove_drafts, whole_folder
+from launcher.node.budget import Memory
+from launcher.runtime.job import Job
+from launcher.submission.preflight import Preflight
+from launcher.text import detect_encoding
+
+__all__ = [
+    "Config",
+    "Data",
+    "Job",
+    "JobError",
+    "JobSettings",
+    "Memory",
+    "MissingInput",
+    "Preflight",
+    "Refit",
+    "RequestError",
+    "Stopped",
+    "Train",
+    "detect_encoding",
+    "format_bytes",
+    "parse_mib",
+    "remove_drafts",
+    "setting",
+    "whole_folder",
+]

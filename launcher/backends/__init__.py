@@ -1,0 +1,1 @@
+"""Where a run executes: on this machine or on Slurm."""

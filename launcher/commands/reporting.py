@@ -1,0 +1,45 @@
+"""What the verbs print about a run."""
+
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import Status
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, default=dataclasses.asdict, ensure_ascii=False))
+
+
+def command_for(verb: str, run_path: Path) -> str:
+    """A command to paste, from the current folder."""
+    words = ["retorta", *verb.split(), run_path.name]
+    if run_path.parent != Path("runs").resolve():
+        words.append(f"runs_dir={run_path.parent}")
+    return shlex.join(words)
+
+
+def print_result(status: Status) -> None:
+    run = RunFolder(Path(status.path))
+    rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
+    if status.total_steps:
+        rows["step"] = f"{status.step} of {status.total_steps}"
+    rows |= {
+        key: f"{value:.5g}" if isinstance(value, float) else str(value)
+        for key, value in status.metrics.items()
+    }
+    rows["log"] = str(run.log_file)
+    if status.is_live:
+        rows["follow"] = command_for("logs -f", run.path)
+    elif status.state != "completed" and not run.config().debug:
+        script = f", or sbatch {shlex.quote(str(run.script_file))}" if run.script_file.exists() else ""
+        rows["continue"] = f"repeat the command that started it{script}"
+    elif run.model_dir.exists():
+        rows["model"] = str(run.model_dir)
+    width = max(map(len, rows))
+    for label, text in rows.items():
+        if text:
+            print(f"{label:<{width}}  {text}")

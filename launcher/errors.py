@@ -1,0 +1,28 @@
+"""The ways a command or a job ends early. Each message is a sentence with the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RequestError(Exception):
+    """The request is wrong. Nothing is queued, and the exit status is 2."""
+
+
+class MissingInput(RequestError):
+    """A file or model cannot be found from this machine, though another machine might have it."""
+
+
+class JobError(Exception):
+    """A job cannot go on, for a cause that needs no traceback."""
+
+
+class Stopped(Exception):
+    """Raised by a job that was asked to stop, once it has saved what it needs to resume."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """The end of an error message: the nearest choice, or else all of them."""
+    known = sorted(choices)
+    if nearest := difflib.get_close_matches(wrong, known, n=1, cutoff=0.7):
+        return f"did you mean {nearest[0]}?"
+    return f"choose from {', '.join(known)}."

@@ -1,0 +1,74 @@
+"""Writing files and folders whole, so that a reader or a crash never meets half of one."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+DRAFT_PREFIX = ".draft-"
+
+
+def draft_beside(path: Path) -> Path:
+    return path.with_name(f"{DRAFT_PREFIX}{uuid.uuid4().hex[:12]}")
+
+
+def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
+    """With `exclusive`, raise FileExistsError rather than replace: a link is atomic on NFS and Lustre too."""
+    draft = draft_beside(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        if exclusive:
+            os.link(draft, path)
+        else:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", exclusive=exclusive)
+
+
+def read_json(path: Path) -> Any:
+    """The file's value, or None if there is no such file."""
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        return None
+
+
+def read_tail(path: Path, max_bytes: int, start: int = 0) -> str:
+    """The end of a text file, from no earlier than byte `start`; empty if there is no such file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, path.stat().st_size - max_bytes))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` when the block ends without an error."""
+    draft = draft_beside(path)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        if path.exists():
+            replaced = path.rename(draft_beside(path))
+            draft.rename(path)
+            shutil.rmtree(replaced, ignore_errors=True)
+        else:
+            draft.rename(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Free the folders that a killed writer left in `folder`."""
+    for draft in folder.glob(f"{DRAFT_PREFIX}*"):
+        shutil.rmtree(draft, ignore_errors=True)

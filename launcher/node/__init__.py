@@ -1,0 +1,1 @@
+"""Readings of the machine that a job landed on."""

@@ -1,0 +1,165 @@
+"""A run's folder: the one record of what was asked and what happened. See docs/run-folder.md."""
+
+import dataclasses
+import json
+import time
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher import files
+from launcher.config.schema import Config
+from launcher.config.stored import load_config
+from launcher.errors import RequestError, suggest
+
+FORMAT_VERSION = 1
+
+Outcome = Literal["completed", "failed", "cancelled", "requeued", "interrupted"]
+
+
+@dataclasses.dataclass
+class Attempt:
+    """One start of the supervisor. It has no outcome while it runs, or if it was killed."""
+
+    number: int
+    node: str
+    slurm_job_id: str | None
+    pid: int
+    started: float
+    ended: float | None = None
+    outcome: Outcome | None = None
+    cause: str | None = None
+
+
+@dataclasses.dataclass
+class Submission:
+    """The latest request to run. Only commands write it, and only supervisors write attempts."""
+
+    slurm_job_id: str | None = None
+    attempts_before: int = 0
+    log_offset: int = 0
+    cancelled: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def script_file(self) -> Path:
+        return self.path / "job.sbatch"
+
+    @property
+    def events_file(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "logs" / "run.log"
+
+    @property
+    def code_dir(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def checkpoints_dir(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def model_dir(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def state_dir(self) -> Path:
+        return self.path / "state"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.state_dir / "progress.json"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.state_dir / "stop"
+
+    def exists(self) -> bool:
+        return self.manifest_file.is_file()
+
+    def manifest(self) -> dict[str, Any]:
+        manifest: dict[str, Any] = files.read_json(self.manifest_file)
+        if manifest["format"] > FORMAT_VERSION:
+            raise RequestError(
+                f"{self.path} was written by Retorta {manifest['retorta']}, in a newer format: upgrade Retorta."
+            )
+        return manifest
+
+    def config(self) -> Config:
+        return load_config(self.config_file.read_text(encoding="utf-8"))
+
+    def log_size(self) -> int:
+        return self.log_file.stat().st_size if self.log_file.exists() else 0
+
+    def submission(self) -> Submission:
+        return Submission(**files.read_json(self.state_dir / "submission.json") or {})
+
+    def save_submission(self, submission: Submission) -> None:
+        files.write_json(self.state_dir / "submission.json", dataclasses.asdict(submission))
+
+    def attempts(self) -> list[Attempt]:
+        found = (Attempt(**files.read_json(path)) for path in self.state_dir.glob("attempt-*.json"))
+        return sorted(found, key=lambda attempt: attempt.number)
+
+    def save_attempt(self, attempt: Attempt, *, exclusive: bool = False) -> None:
+        path = self.state_dir / f"attempt-{attempt.number}.json"
+        files.write_json(path, dataclasses.asdict(attempt), exclusive=exclusive)
+
+    def append_event(self, event: str, **details: Any) -> None:
+        line = json.dumps({"event": event, "time": round(time.time(), 3), **details}, allow_nan=False)
+        with self.events_file.open("a+b") as file:
+            # A killed writer may have left half a line, which must not swallow this one.
+            if file.tell():
+                file.seek(-1, 2)
+                line = line if file.read(1) == b"\n" else "\n" + line
+            file.write(line.encode() + b"\n")
+
+    def events(self, max_bytes: int = 2**40) -> list[dict[str, Any]]:
+        """The events in the last `max_bytes` of the file, less any line that a crash cut short."""
+        events = []
+        for line in files.read_tail(self.events_file, max_bytes).splitlines():
+            try:
+                event = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(event, dict) and "event" in event:
+                events.append(event)
+        return events
+
+
+def list_runs(runs_dir: Path) -> list[RunFolder]:
+    """Oldest first."""
+    manifests = (path for path in runs_dir.glob("*/run.json") if not path.parent.name.startswith("."))
+    return [RunFolder(path.parent) for path in sorted(manifests, key=lambda path: path.stat().st_mtime)]
+
+
+def find_run(runs_dir: Path, name: str) -> RunFolder:
+    """A run by its name, or by the path of its folder."""
+    for path in (runs_dir / name, Path(name).expanduser()):
+        if (run := RunFolder(path.resolve())).exists():
+            return run
+    if names := [run.name for run in list_runs(runs_dir)]:
+        raise RequestError(f"There is no run {name} in {runs_dir}: {suggest(name, names[-20:])}")
+    raise RequestError(f"There is no run in {runs_dir}: add runs_dir=FOLDER if {name} is elsewhere.")

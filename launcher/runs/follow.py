@@ -1,0 +1,91 @@
+"""Following a run: its log as it grows and, on a terminal, a progress bar beneath."""
+
+import codecs
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TextIO
+
+from launcher import files
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import Status, read_record, read_status
+
+_TICK_S = 0.2
+_FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
+
+
+def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, out: TextIO | None = None) -> None:
+    """Print the log from byte `start` until `has_ended()`."""
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    unfinished_line = ""
+    with _display(out or sys.stdout) as show:
+        while True:
+            ended = has_ended()
+            fresh = b""
+            if run.log_size() > start:
+                with run.log_file.open("rb") as log:
+                    log.seek(start)
+                    fresh = log.read()
+            start += len(fresh)
+            *lines, unfinished_line = (unfinished_line + decoder.decode(fresh)).split("\n")
+            if ended and unfinished_line:
+                lines.append(unfinished_line)
+            show(lines, files.read_json(run.progress_file))
+            if ended:
+                return
+            time.sleep(_TICK_S)
+
+
+def wait_for(run: RunFolder, start: int = 0, out: TextIO | None = None) -> Status:
+    """Follow a run that this process did not start. Slurm is asked ever more rarely while nothing changes."""
+    status, record = read_status(run), read_record(run)
+    gap, asked = _FIRST_QUERY_S, time.monotonic()
+
+    def has_ended() -> bool:
+        nonlocal status, record, gap, asked
+        latest = read_record(run)
+        if latest != record or time.monotonic() - asked >= gap:
+            unchanged_on_slurm = latest == record and latest.slurm_job_id
+            gap = min(gap * 1.5, _LONGEST_QUERY_GAP_S) if unchanged_on_slurm else _FIRST_QUERY_S
+            status, record, asked = read_status(run), latest, time.monotonic()
+        return not status.is_live
+
+    follow(run, has_ended, start, out)
+    return status
+
+
+def describe_progress(progress: dict[str, Any]) -> str:
+    parts = [f"step {progress['step']}/{progress['total_steps']}"]
+    if progress.get("loss") is not None:
+        parts.append(f"loss {progress['loss']:.4f}")
+    if progress.get("tokens_per_s") is not None:
+        parts.append(f"{progress['tokens_per_s']:,.0f} tokens/s")
+    if progress.get("seconds_left") is not None:
+        parts.append(f"{timedelta(seconds=round(progress['seconds_left']))} left")
+    return "  ".join(parts)
+
+
+@contextmanager
+def _display(out: TextIO) -> Iterator[Callable[[list[str], dict[str, Any] | None], None]]:
+    if not out.isatty():
+        yield lambda lines, _: print("".join(f"{line}\n" for line in lines), end="", file=out, flush=True)
+        return
+
+    from rich.console import Console  # not needed on the way to a submission
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (BarColumn(bar_width=24), TextColumn("{task.description}", markup=False))
+    with Progress(*columns, console=Console(file=out), transient=True) as bar:
+        task = bar.add_task("", visible=False)
+
+        def show(lines: list[str], progress: dict[str, Any] | None) -> None:
+            for line in lines:
+                bar.console.out(line, highlight=False)
+            if progress:
+                done, total = progress["step"], progress["total_steps"]
+                text = describe_progress(progress)
+                bar.update(task, description=text, completed=done, total=total, visible=done < total)
+
+        yield show

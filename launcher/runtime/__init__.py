@@ -1,0 +1,1 @@
+"""What executes once a run starts: the supervisor and its worker."""

@@ -1,0 +1,44 @@
+"""The entry of scripts printed by `retorta script`, which are kept by users: its name and input are fixed.
+
+    python -m launcher.start < CONFIG
+
+It freezes the run if this is its first start, and then becomes the run's supervisor.
+"""
+
+import os
+import sys
+
+from launcher.locations import forget_working_folder
+
+
+def main() -> int:
+    forget_working_folder()
+    from launcher.backends import slurm
+    from launcher.config.stored import load_config
+    from launcher.errors import RequestError
+    from launcher.runtime.processes import frozen_command, frozen_environment
+    from launcher.submission import freeze
+    from launcher.submission.request import make_request
+
+    try:
+        if not slurm.on_compute_node():
+            raise RequestError("This script would train on the login node: give it to sbatch.")
+        request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
+        run = freeze.locate(request)
+        if not run.exists():
+            freeze.create(request, run)
+    except RequestError as error:
+        print(f"retorta: {error}", file=sys.stderr)
+        return 2
+    print(
+        *request.notes, f"The run is {run.name}, and its log goes on in {run.log_file}", sep="\n", flush=True
+    )
+    with run.log_file.open("ab") as log:
+        os.dup2(log.fileno(), sys.stdout.fileno())
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    os.chdir(run.code_dir)
+    os.execve(sys.executable, frozen_command("supervisor", run), frozen_environment(os.environ))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

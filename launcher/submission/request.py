@@ -1,0 +1,117 @@
+"""A request: a config with its job found, its paths absolute and its inputs checked."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from launcher.catalog import JobCode, build_settings, find_job
+from launcher.config.fields import rules_of, settings_in
+from launcher.config.schema import Config
+from launcher.errors import RequestError
+from launcher.submission.preflight import Preflight
+
+_MAX_NAME_BYTES = 200
+_DEBUG_STEPS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    config: Config
+    code: JobCode
+    inputs: dict[str, str]
+    identity: dict[str, Any]
+    """What decides the result. Two requests with one identity are one run."""
+    notes: list[str]
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.config.debug or bool(self.config.job["fresh"])
+
+    @property
+    def default_name(self) -> str:
+        if self.is_fresh:
+            return ("debug-" if self.config.debug else "") + self.code.name
+        digest = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()
+        return f"{self.code.name}-{digest[:8]}"
+
+
+def with_job_defaults(config: Config) -> Config:
+    """The config with its `job.` section typed and complete, and its paths as they were written."""
+    settings = build_settings(find_job(config.job["name"]).load_for_submission(), config.job)
+    return dataclasses.replace(config, job=dataclasses.asdict(settings))
+
+
+def make_request(config: Config, *, may_download: bool) -> Request:
+    check_name(config.name)
+    code = find_job(config.job["name"])
+    module = code.load_for_submission()
+    settings = build_settings(module, config.job)
+    config = dataclasses.replace(
+        config, **{key: _copy(getattr(config, key)) for key in ("env", "data", "train")}
+    )
+    _make_paths_absolute(config)
+    _make_paths_absolute(settings, "job.")
+    if config.env.conda and "/" in config.env.conda:
+        config.env.conda = _absolute(config.env.conda)
+    if config.debug:
+        config.train.max_steps = config.train.max_steps or _DEBUG_STEPS
+    config.job = dataclasses.asdict(settings)
+
+    identity = _identity(config, settings, code)
+    preflight = Preflight(config, settings, may_download)
+    if check := getattr(module, "check", None):
+        check(preflight)
+    return Request(config, code, preflight.inputs, identity | preflight.inputs, preflight.notes)
+
+
+def check_name(name: str | None) -> None:
+    if name is None:
+        return
+    if re.search(r"[/\\\x00-\x1f\x7f]", name) or name.startswith((".", "-")) or not name.strip():
+        raise RequestError(
+            f"name={name!r} cannot name a folder and a Slurm job: use no slash, backslash or line break, "
+            "and do not begin with a dot or a dash."
+        )
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise RequestError(f"The name is too long for a folder: keep it within {_MAX_NAME_BYTES} bytes.")
+
+
+def _copy(section: Any) -> Any:
+    return dataclasses.replace(section)
+
+
+def _make_paths_absolute(section: Any, prefix: str = "") -> None:
+    """The job runs in its run folder, perhaps days later."""
+    for key, owner, field in settings_in(section, prefix):
+        kind, value = rules_of(field).path, getattr(owner, field.name)
+        if not kind or not value or "://" in value:
+            continue
+        if re.search(r"[\x00-\x1f\x7f]", value):
+            raise RequestError(f"{key}={value!r} has a line break or another control character: rename it.")
+        if kind == "always" or value.startswith(("~", "./", "../")) or Path(value).exists():
+            setattr(owner, field.name, _absolute(value))
+
+
+def _absolute(path: str) -> str:
+    try:
+        return str(Path(path).expanduser().resolve())
+    except (OSError, RuntimeError) as error:
+        raise RequestError(f"Cannot work out the path {path} ({error}): write it in full.") from None
+
+
+def _identity(config: Config, settings: Any, code: JobCode) -> dict[str, Any]:
+    """Defaults are left out, so that a key added by a later release does not rename every run."""
+    identity: dict[str, Any] = {"cluster": config.cluster.name}
+    for key, owner, field in (*settings_in(config), *settings_in(settings, "job.")):
+        value = getattr(owner, field.name)
+        is_default = field.default_factory is not dataclasses.MISSING and value == field.default_factory()
+        is_section = key == "job" or key.startswith(("cluster.", "env."))
+        if rules_of(field).affects_result and not is_section and not is_default:
+            identity[key] = value
+    if not code.is_built_in:
+        sources = sorted(code.package.rglob("*.py"))
+        identity["code"] = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()[:16]
+    return identity
