@@ -52,20 +52,28 @@ def read_tail(path: Path, max_bytes: int, start: int = 0) -> str:
 
 
 @contextmanager
-def whole_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder, which becomes `path` when the block ends without an error."""
-    draft = draft_beside(path)
+def whole_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """Yield an empty folder, which becomes `path` when the block ends without an error.
+
+    Without `replace`, a folder that another process put there meanwhile is kept, as suits a shared cache.
+    """
+    draft, replaced = draft_beside(path), draft_beside(path)
     draft.mkdir(parents=True)
     try:
         yield draft
-        if path.exists():
-            replaced = path.rename(draft_beside(path))
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb") as written:
+                os.fsync(written.fileno())  # or a node's crash could leave the name without the content
+        if replace and path.exists():
+            path.rename(replaced)
+        try:
             draft.rename(path)
-            shutil.rmtree(replaced, ignore_errors=True)
-        else:
-            draft.rename(path)
+        except OSError:
+            if replace or not path.is_dir():
+                raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        for leftover in (draft, replaced):
+            shutil.rmtree(leftover, ignore_errors=True)
 
 
 def remove_drafts(folder: Path) -> None:

@@ -53,9 +53,11 @@ class Environment:
 
 @dataclass
 class Data:
-    train: str | None = setting(None, "Training examples; by default the built-in sample.", path="always")
-    valid: str | None = setting(None, "Validation examples; by default held out of `train`.", path="always")
-    test: str | None = setting(None, "Test examples, evaluated once at the end.", path="always")
+    train: str | None = setting(None, "Training examples; by default the built-in sample.", path="if_exists")
+    valid: str | None = setting(
+        None, "Validation examples; by default held out of `train`.", path="if_exists"
+    )
+    test: str | None = setting(None, "Test examples, evaluated once at the end.", path="if_exists")
     prompt: str | None = setting(None, "Column with the prompt; usual names are recognised.")
     response: str | None = setting(None, "Column with the answer to learn; usual names are recognised.")
     context: list[str] = setting([], "Columns that are put before the prompt.")

@@ -45,6 +45,11 @@ class Job:
         return self._run.checkpoints_dir
 
     @property
+    def cache_dir(self) -> Path:
+        """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live."""
+        return self._run.path.parent / ".cache"
+
+    @property
     def stop_requested(self) -> bool:
         """Once this is true, save, record a `checkpoint` event and raise `Stopped`."""
         return self._run.stop_file.exists()
@@ -85,6 +90,14 @@ class Job:
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
         files.write_json(self._run.metrics_file, (files.read_json(self._run.metrics_file) or {}) | metrics)
+
+    def remember(self, name: str, value: Any) -> None:
+        """Keep a decision, as JSON, for the attempts that follow."""
+        files.write_json(self._run.state_dir / f"decision-{name}.json", value)
+
+    def recall(self, name: str) -> Any:
+        """What an earlier attempt remembered under this name, or None."""
+        return files.read_json(self._run.state_dir / f"decision-{name}.json")
 
     @contextmanager
     def saving_model(self) -> Iterator[Path]:

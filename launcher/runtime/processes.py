@@ -12,6 +12,6 @@ def frozen_command(module: str, run: RunFolder) -> list[str]:
 
 
 def frozen_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    defaults = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    defaults = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     kept = {key: value for key, value in environment.items() if key != "PYTHONSAFEPATH"}
     return defaults | kept | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "PYTHONFAULTHANDLER": "1"}

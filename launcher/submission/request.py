@@ -1,8 +1,10 @@
 """A request: a config with its job found, its paths absolute and its inputs checked."""
 
 import dataclasses
+import glob
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -91,8 +93,12 @@ def _make_paths_absolute(section: Any, prefix: str = "") -> None:
             continue
         if re.search(r"[\x00-\x1f\x7f]", value):
             raise RequestError(f"{key}={value!r} has a line break or another control character: rename it.")
-        if kind == "always" or value.startswith(("~", "./", "../")) or Path(value).exists():
+        if kind == "always" or value.startswith(("~", "./", "../")) or _is_here(value):
             setattr(owner, field.name, _absolute(value))
+
+
+def _is_here(pattern: str) -> bool:
+    return os.path.exists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH110, PTH207
 
 
 def _absolute(path: str) -> str:

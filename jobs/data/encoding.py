@@ -1,0 +1,197 @@
+"""From examples to the tokens that a model reads and those that it must predict."""
+
+import bisect
+import dataclasses
+import hashlib
+import json
+import os.path
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Encoding, Tokenizer
+
+from jobs.data.examples import Example, Message
+from jobs.models.locate import Family, ModelFiles
+from launcher.api import RequestError
+
+IGNORED = -100
+PROMPT_END = "\n"
+_TOKENS_TO_TURN_END = 3  # some templates put a space or a line break before the token that ends a turn
+
+Span = tuple[int, int]
+
+
+@dataclasses.dataclass(slots=True)
+class Encoded:
+    """For a causal model, `targets[i]` follows `inputs[i]`, or is IGNORED. For an encoder-decoder the targets
+    are the answer, and for a classifier the one class."""
+
+    inputs: NDArray[np.int32]
+    targets: NDArray[np.int32]
+    truncated: bool = False
+
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.targets != IGNORED))
+
+
+def load_tokenizer(files: ModelFiles, *, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer  # seconds to import
+
+    tokenizer = AutoTokenizer.from_pretrained(files.tokenizer_folder, trust_remote_code=trust_remote_code)
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise RequestError(f"{files.name} has no tokenizer.json, and none can be made: choose another model.")
+    return tokenizer
+
+
+class Encoder:
+    """`widths` counts each token as so many of a teacher's, which has room for `max_width` of them."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        family: Family,
+        max_length: int,
+        labels: Sequence[str] | None = None,
+        widths: NDArray[np.int64] | None = None,
+        max_width: int | None = None,
+    ) -> None:
+        self.tokenizer, self.family, self.max_length = tokenizer, family, max_length
+        self._classes = {label: index for index, label in enumerate(labels or ())}
+        self._widths, self._max_width = widths, max_width
+        self._eos: int | None = tokenizer.eos_token_id
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._special = {i for i, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        self._suffix_length = self._backend.encode("a").special_tokens_mask[::-1].index(0)
+
+    def fingerprint(self) -> str:
+        """Equal for two encoders only if they encode alike."""
+        settings = [self.family, self.max_length, self._classes, self._eos, self._max_width]
+        described = json.dumps([*settings, self.tokenizer.chat_template]) + self._backend.to_str()
+        return hashlib.sha256(described.encode()).hexdigest()
+
+    def encode(self, examples: Sequence[Example]) -> list[Encoded]:
+        if not examples:
+            return []
+        if self.family == "causal":
+            texts, spans = zip(*map(self._render, examples), strict=True)
+            encodings = self._backend.encode_batch(texts, add_special_tokens=not self._is_chat(examples[0]))
+            return list(map(self._mark_answers, encodings, spans))
+        sources = self._ids([example.prompt or example.text or "" for example in examples])
+        if self.family == "seq2seq":
+            answers = self._ids([example.response or "" for example in examples])
+            return list(map(self._pair, sources, map(self._with_eos, answers)))
+        return [self._pair(ids, [self._class_of(e)]) for ids, e in zip(sources, examples, strict=True)]
+
+    def encode_prompt(self, example: Example) -> tuple[list[int], str, str]:
+        """The tokens from which a trained model should write the last answer, their text, and that answer."""
+        if self.family == "seq2seq":
+            return self.encode([example])[0].inputs.tolist(), example.prompt or "", example.response or ""
+        text, spans = self._render(example)
+        start, end = spans[-1]
+        if example.text is not None:
+            start = max(text.find(" ", min(len(text) // 2, 200)), 1)
+        ids = self._backend.encode(text[:start], add_special_tokens=not self._is_chat(example)).ids
+        asked = example.messages[-2]["content"] if example.messages else example.prompt or text[:start]
+        return (
+            ids[:-1] if ids[-1] == self._eos and not self._is_chat(example) else ids,
+            asked,
+            text[start:end],
+        )
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
+
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        return ids if self._eos is None or ids[-1:] == [self._eos] else [*ids, self._eos]
+
+    def _class_of(self, example: Example) -> int:
+        if example.label not in self._classes:
+            known = ", ".join(list(self._classes)[:20])
+            raise RequestError(
+                f"The label {example.label!r} is not among the classes ({known}): mend its rows."
+            )
+        return self._classes[example.label]
+
+    def _pair(self, inputs: list[int], targets: list[int]) -> Encoded:
+        truncated = max(len(inputs), len(targets)) > self.max_length
+        if len(inputs) > self.max_length:  # an encoder expects its closing tokens whatever is cut
+            closing = inputs[len(inputs) - self._suffix_length :]
+            inputs = inputs[: self.max_length - len(closing)] + closing
+        return Encoded(np.array(inputs, np.int32), np.array(targets[: self.max_length], np.int32), truncated)
+
+    def _is_chat(self, example: Example) -> bool:
+        return example.text is None and self.tokenizer.chat_template is not None
+
+    def _render(self, example: Example) -> tuple[str, list[Span]]:
+        """The text that a causal model reads, and where in it the answers are."""
+        if example.text is not None:
+            return example.text, [(0, len(example.text))]
+        prompt, response = example.prompt or "", example.response or ""
+        if self._is_chat(example):
+            pair = [Message(role="user", content=prompt), Message(role="assistant", content=response)]
+            return self._render_chat(example.messages or pair)
+        if example.messages is not None:
+            raise RequestError("Chat messages need a model with a chat template: choose an instruct model.")
+        text = prompt + PROMPT_END + response
+        return text, [(len(text) - len(response), len(text))]
+
+    def _render_chat(self, messages: list[Message]) -> tuple[str, list[Span]]:
+        def render(turns: list[Message], *, prompting: bool) -> str:
+            try:
+                return str(
+                    self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting)
+                )
+            except jinja2.TemplateError as error:
+                raise RequestError(f"The model's chat template refuses a row ({error}): mend it.") from None
+
+        text, spans = render(messages, prompting=False), []
+        for index, message in enumerate(messages):
+            if message["role"] != "assistant" or not index:
+                continue
+            start = len(os.path.commonprefix([render(messages[:index], prompting=True), text]))  # noqa: RUF071
+            # A template may trim an answer, or drop the reasoning that opens it, but keeps its last line.
+            answer = message["content"].strip()
+            for kept in (answer, answer.rpartition("\n")[2]):
+                if (found := text.find(kept, start)) >= 0:
+                    spans.append((start, found + len(kept)))
+                    break
+        return text, spans
+
+    def _mark_answers(self, encoding: Encoding, spans: list[Span]) -> Encoded:
+        """By characters: a prompt's tokens need not be a prefix of those of prompt and answer together."""
+        ids = encoding.ids
+        prefix = next((i for i in range(len(ids)) if encoding.token_to_chars(i) is not None), 0)
+        written = range(prefix, len(ids))
+
+        def edge(side: int, token: int) -> float:
+            chars = encoding.token_to_chars(token)
+            return chars[side] if chars else float("inf")
+
+        ranges = []
+        for start, end in spans:
+            first = prefix + bisect.bisect_right(written, start, key=lambda token: edge(1, token))
+            last = prefix + bisect.bisect_left(written, end, key=lambda token: edge(0, token))
+            # The token that ends the turn is learned too, or the model would never stop.
+            following = range(last, min(last + _TOKENS_TO_TURN_END, len(ids)))
+            closing = next((token for token in following if ids[token] in self._special), None)
+            if closing is None and (start, end) == spans[-1]:
+                ids = self._with_eos(ids)
+                closing = len(ids) - 1
+            ranges.append((first if start else 0, last if closing is None else closing + 1))
+
+        tokens = np.array(ids[: ranges[-1][1]] if ranges else [], np.int32)
+        labels = np.full(len(tokens), IGNORED, np.int32)
+        for first, last in ranges:
+            labels[first:last] = tokens[first:last]
+        room = self.max_length
+        if self._widths is not None and self._max_width:
+            room = min(
+                room, int(np.searchsorted(self._widths[tokens].cumsum(), self._max_width, side="right"))
+            )
+        return Encoded(tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room)

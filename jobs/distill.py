@@ -1,0 +1,89 @@
+"""Train a small student to predict as a larger, frozen teacher does.
+
+python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=distilbert/distilgpt2
+"""
+
+import dataclasses
+
+from jobs.tokenizer.vocabulary import knows_every_token
+from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
+from launcher.api import Job, Preflight, RequestError, parse_mib, setting
+
+
+def _parse_budget(text: str, key: str) -> int:
+    return 0 if text == "0" else parse_mib(text, key) * 2**20
+
+
+@dataclasses.dataclass
+class Settings(TrainingSettings):
+    teacher: str = setting("HuggingFaceTB/SmolLM2-360M-Instruct", "A hub name or a folder.", path="if_exists")
+    student: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder.", path="if_exists")
+    student_layers: int | None = setting(
+        None, "Cut the student from the teacher, keeping this many layers.", at_least=1
+    )
+    loss: str = setting(
+        "kl", "How the student's outputs are compared.", choices=("kl", "reverse_kl", "jsd", "mse")
+    )
+    temperature: float = setting(2.0, "Softens both distributions; `mse` has none.", above=0)
+    alpha: float = setting(
+        0.5, "The teacher's share of the loss; the labels have the rest.", at_least=0, at_most=1
+    )
+    teacher_quantize: str = setting(
+        "none", "Storage of the teacher's weights.", choices=("none", "8bit", "4bit")
+    )
+    teacher_cache: str = setting(
+        "20G",
+        "Disk for all teachers' cached outputs; 0 turns it off.",
+        parse=_parse_budget,
+        affects_result=False,
+    )
+
+
+def check(preflight: Preflight) -> None:
+    check_method(preflight.config)
+    data, layers = check_data(preflight), preflight.settings.student_layers
+    teacher = check_model(preflight, "teacher", data)
+    student = teacher if layers else check_model(preflight, "student", data)
+    check_trainable(preflight.config, student, is_cut=bool(layers))
+    if layers and layers > (teacher.layers or 0):
+        raise RequestError(f"The teacher has {teacher.layers} layers: keep fewer with job.student_layers=.")
+    if teacher.family != student.family:
+        raise RequestError(
+            f"The teacher is {teacher.family} and the student {student.family}: choose two of a kind."
+        )
+    if teacher.family == "classifier" and not teacher.labels:
+        raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
+    if not knows_every_token(teacher.tokenizer_folder, student.tokenizer_folder):
+        raise RequestError(
+            f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
+            "choose a student of the teacher's family, or cut one from it with job.student_layers=N."
+        )
+
+
+def run(job: Job) -> None:
+    from jobs.training import stages
+
+    settings: Settings = job.settings
+    stages.use_allocated_cpus(job)
+    splits = stages.read_data(job)
+    teacher_files = stages.pinned_model(job, "teacher")
+    student_files = teacher_files if settings.student_layers else stages.pinned_model(job, "student")
+    dtype = stages.settle_precision(job, teacher_files, student_files)
+    frozen = stages.load_frozen(job, teacher_files, dtype, settings.teacher_quantize)
+    student = stages.load_trainable(job, student_files, dtype, frozen.labels, settings.student_layers)
+
+    limit = stages.tune_memory(job, student, stages.longest_example(job, student, splits), distils=True)
+    obstacle = "job.loss=mse needs the teacher's own vocabulary" if settings.loss == "mse" else None
+    alignment = stages.refit(job, student, splits, limit, obstacle)
+    encoder = stages.encoder_for(job, student, alignment, teacher_files.max_positions)
+    data = stages.tokenize_data(job, splits, encoder)
+
+    teacher = stages.Teacher(frozen.network, alignment)
+    identity = f"{teacher_files.pin} {settings.teacher_quantize}"
+    stages.cache_teacher(
+        job, teacher, identity, data, limit, _parse_budget(settings.teacher_cache, "job.teacher_cache")
+    )
+    distillation = stages.distillation_between(job, student, frozen, alignment)
+    job.report(teacher_parameters=frozen.size())
+    objective = stages.Objective(student.network, limit, teacher, distillation)
+    stages.train_and_save(job, student, objective, splits, encoder, data)

@@ -1,0 +1,38 @@
+"""Train a model on examples.
+
+python -m launcher job=finetune job.model=distilbert/distilgpt2 data.train=menu.csv
+"""
+
+import dataclasses
+
+from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
+from launcher.api import Job, Preflight, setting
+
+
+@dataclasses.dataclass
+class Settings(TrainingSettings):
+    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder.", path="if_exists")
+
+
+def check(preflight: Preflight) -> None:
+    check_method(preflight.config)
+    check_trainable(preflight.config, check_model(preflight, "model", check_data(preflight)))
+
+
+def run(job: Job) -> None:
+    from jobs.training import stages
+
+    stages.use_allocated_cpus(job)
+    splits = stages.read_data(job)
+    files = stages.pinned_model(job, "model")
+    # A classifier that is trained further keeps its classes, and their order.
+    labels = (
+        files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
+    )
+    model = stages.load_trainable(job, files, stages.settle_precision(job, files), labels)
+
+    limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)
+    stages.refit(job, model, splits, limit)
+    encoder = stages.encoder_for(job, model)
+    data = stages.tokenize_data(job, splits, encoder)
+    stages.train_and_save(job, model, stages.Objective(model.network, limit), splits, encoder, data)

@@ -1,0 +1,186 @@
+"""Loading a model to train or to teach, and saving the result."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from jobs.data.encoding import load_tokenizer
+from jobs.models.layers import compile_layers, keep_layers
+from jobs.models.locate import LABELS_FILE, ModelFiles
+from jobs.models.network import Network
+from launcher.api import Job, JobError
+
+_CLASSES: dict[str, Any] = {
+    "causal": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classifier": transformers.AutoModelForSequenceClassification,
+}
+_LORA_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
+
+
+@dataclasses.dataclass
+class Model:
+    files: ModelFiles
+    network: Network
+    tokenizer: Any
+    labels: list[str] | None
+    adapter: Any = None
+    """The PeftModel around `network.model`, under LoRA."""
+    base_is_altered: bool = False
+    """Then an adapter alone could not be loaded, so the result is saved merged."""
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+
+    def size(self) -> int:
+        """Parameters, less any adapter's."""
+        model = self.network.model
+        added = sum(p.numel() for n, p in model.named_parameters() if "lora_" in n or "original_module" in n)
+        return int(model.num_parameters() - added)
+
+
+def load_trainable(
+    job: Job, files: ModelFiles, dtype: torch.dtype, labels: list[str] | None, layers: int | None = None
+) -> Model:
+    train = job.config.train
+    torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
+    # Under LoRA the base is frozen, so it needs no fp32 copy.
+    weights = _load(
+        job, files, dtype if train.lora_rank else torch.float32, train.quantize, labels, train.dropout
+    )
+    if layers:
+        keep_layers(weights, layers)
+    if not train.lora_rank:
+        weights.requires_grad_(True)  # merging an adapter leaves them frozen
+    adapter = _add_lora(weights, files, train.lora_rank) if train.lora_rank else None
+    model = _assemble(job, files, weights, dtype, labels)
+    model.adapter, model.base_is_altered = adapter, bool(layers or files.base)
+    trainable = sum(parameter.numel() for parameter in model.trainable().values())
+    _announce(job, "model", model, f"{trainable / 1e6:,.1f} M trained", trainable=trainable)
+    return model
+
+
+def load_frozen(job: Job, files: ModelFiles, dtype: torch.dtype, quantize: str) -> Model:
+    weights = _load(job, files, dtype, quantize, files.labels, dropout=None).requires_grad_(False)
+    model = _assemble(job, files, weights, dtype, files.labels)
+    _announce(job, "teacher", model, "frozen")
+    return model
+
+
+def save(model: Model, folder: Path) -> None:
+    """A whole model, or under LoRA an adapter that names its base. `from_pretrained` loads either."""
+    with model.network.unpacked():
+        if model.adapter is None:
+            model.network.model.save_pretrained(folder)
+        elif model.base_is_altered:
+            model.adapter.merge_and_unload().save_pretrained(folder)
+        else:
+            config = model.adapter.peft_config["default"]
+            config.base_model_name_or_path, config.revision = model.files.name, model.files.revision
+            model.adapter.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # an empty form
+            if model.labels:
+                (folder / LABELS_FILE).write_text(json.dumps({"labels": model.labels}), encoding="utf-8")
+    model.tokenizer.save_pretrained(folder)
+
+
+def bitsandbytes_error() -> str | None:
+    try:
+        import bitsandbytes  # noqa: F401
+    except Exception as error:  # a missing library surfaces as many kinds of error
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def _load(
+    job: Job,
+    files: ModelFiles,
+    dtype: torch.dtype,
+    quantize: str,
+    labels: list[str] | None,
+    dropout: float | None,
+) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if files.base:
+        import peft
+
+        base = _load(job, files.base, dtype, quantize, labels, dropout)
+        adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=job.device)
+        # Merging into quantized weights would round the adapter away.
+        return adapted.merge_and_unload() if quantize == "none" else adapted.get_base_model()
+
+    trust = job.settings.trust_remote_code
+    config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust)
+    if labels:
+        config.id2label, config.label2id = dict(enumerate(labels)), {name: i for i, name in enumerate(labels)}
+    for key, value in vars(config).copy().items():
+        if dropout is not None and ("dropout" in key or key.endswith("drop")) and type(value) is float:
+            setattr(config, key, dropout)
+    return _CLASSES[files.family].from_pretrained(
+        files.folder,
+        config=config,
+        dtype=dtype,
+        device_map={"": job.device},
+        quantization_config=_quantization(quantize, dtype),
+        trust_remote_code=trust,
+        ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
+    )
+
+
+def _quantization(quantize: str, dtype: torch.dtype) -> Any:
+    if quantize == "none":
+        return None
+    if error := bitsandbytes_error():
+        raise JobError(f"Quantized weights need bitsandbytes, which does not load ({error}): install it.")
+    if quantize == "8bit":
+        return transformers.BitsAndBytesConfig(load_in_8bit=True)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+
+
+def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
+    import peft
+
+    is_transposed = any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in weights.modules())
+    config = peft.LoraConfig(
+        task_type=_LORA_TASKS[files.family],
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        fan_in_fan_out=is_transposed,
+    )
+    adapter = peft.get_peft_model(weights, config)
+    for parameter in weights.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()
+    return adapter
+
+
+def _assemble(
+    job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, labels: list[str] | None
+) -> Model:
+    network = Network(weights, files.family, dtype, job.config.data.max_length)
+    if job.config.train.compile:
+        compile_layers(weights)
+    return Model(
+        files, network, load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code), labels
+    )
+
+
+def _announce(job: Job, event: str, model: Model, role: str, **details: Any) -> None:
+    layout = "packed" if model.network.packs else "padded"
+    job.event(
+        event,
+        f"{model.files.name}: {model.size() / 1e6:,.1f} M parameters, {role}; {layout} batches",
+        name=model.files.name,
+        revision=model.files.revision,
+        parameters=model.size(),
+        packed=model.network.packs,
+        **details,
+    )

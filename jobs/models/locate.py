@@ -1,0 +1,183 @@
+"""Finding a model's files, in a folder or on the hub, without torch. A cached model needs no network."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.api import MissingInput, RequestError
+
+Family = Literal["causal", "seq2seq", "classifier"]
+
+LABELS_FILE = "labels.json"  # beside a classifier's adapter, which has no config.json to name its classes
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    revision: str | None
+    """The hub's commit; None for a folder."""
+    base: "ModelFiles | None" = None
+    """What a LoRA result was trained on."""
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return self.base.config if self.base else _read_json(self.folder / "config.json")
+
+    @property
+    def pin(self) -> str:
+        """Changes whenever the model does."""
+        if self.revision:
+            return f"{self.name}@{self.revision}"
+        stats = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in self.folder.glob("*.*")]
+        return "folder " + hashlib.sha256(repr(sorted(stats)).encode()).hexdigest()[:16]
+
+    @property
+    def family(self) -> Family:
+        if self.config.get("is_encoder_decoder"):
+            return "seq2seq"
+        generative = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        architectures = self.config.get("architectures") or ["ForCausalLM"]
+        return "causal" if architectures[0].endswith(generative) else "classifier"
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes of a trained classifier, in the order of its outputs."""
+        if (self.folder / LABELS_FILE).is_file():
+            return list(_read_json(self.folder / LABELS_FILE)["labels"])
+        if not any(
+            name.endswith("SequenceClassification") for name in self.config.get("architectures") or []
+        ):
+            return None
+        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        return [str(names[str(index)]) for index in range(len(names))]
+
+    @property
+    def max_positions(self) -> int | None:
+        if self.config.get("relative_attention_num_buckets"):
+            return None
+        positions = self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        return positions and positions - 2 * ("roberta" in self.config.get("model_type", ""))
+
+    @property
+    def layers(self) -> int | None:
+        keys = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+        return next((self.config[key] for key in keys if self.config.get(key)), None)
+
+    @property
+    def overflows_fp16(self) -> bool:
+        return "t5" in self.config.get("model_type", "")
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Many models still ship code for an architecture that transformers has since taken in."""
+        if "auto_map" not in self.config:
+            return False
+        spec = importlib.util.find_spec("transformers")  # found, not imported
+        models = Path(spec.origin).parent / "models" if spec and spec.origin else None
+        return not (models and (models / self.config.get("model_type", "?").replace("-", "_")).is_dir())
+
+    @property
+    def has_chat_template(self) -> bool:
+        settings = self.tokenizer_folder / "tokenizer_config.json"
+        is_inline = settings.is_file() and bool(_read_json(settings).get("chat_template"))
+        return is_inline or settings.with_name("chat_template.jinja").is_file()
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.base.tokenizer_folder if self.base and not _has_tokenizer(self.folder) else self.folder
+
+
+def locate(name: str, key: str, *, download: bool = True, pin: str | None = None) -> ModelFiles:
+    """`name` is an absolute folder, `owner/model` or `owner/model@revision`. Only `download` gets weights."""
+    if Path(name).is_absolute():
+        folder, revision = Path(name), None
+        if not folder.is_dir():
+            raise MissingInput(f"{key}={name} is not a folder: check the path.")
+        if (folder / "run.json").is_file():
+            raise RequestError(f"{key}={name} is a run, not a model: add /model to the path.")
+    else:
+        name, _, wanted = (pin or name).partition("@")
+        folder = _cached(name, wanted or None) or _download(name, wanted or None, key, weights=download)
+        revision = folder.name
+    base = None
+    if (adapter_file := folder / "adapter_config.json").is_file():
+        adapter = _read_json(adapter_file)
+        at = f"@{adapter['revision']}" if adapter.get("revision") else ""
+        base = locate(adapter["base_model_name_or_path"] + at, f"{key}'s base", download=download)
+    elif not (folder / "config.json").is_file():
+        raise RequestError(f"{key}={name} has no config.json: name a model in Hugging Face's format.")
+    files = ModelFiles(name, folder, revision, base)
+    if not _has_tokenizer(files.tokenizer_folder):
+        raise RequestError(f"{key}={name} has no tokenizer: save one there with save_pretrained.")
+    if (download or not revision) and not _has_weights(folder):
+        raise RequestError(f"{key}={name} lacks some of its weights: save or download it again.")
+    return files
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for marker in ("config.json", "adapter_config.json"):
+        try:
+            found = try_to_load_from_cache(name, marker, revision=revision)
+        except ValueError:
+            return None
+        if isinstance(found, str) and _has_weights(folder := Path(found).parent) and _has_tokenizer(folder):
+            return folder
+    return None
+
+
+def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    def fetch(patterns: list[str], revision: str | None) -> Path:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+        )
+
+    try:
+        folder = fetch(_SMALL_FILES, revision)
+        for pattern in ("*model*.safetensors", "pytorch_model*.bin") if weights else ():
+            if not _has_weights(folder):
+                fetch([pattern], folder.name)
+        return folder
+    except errors.GatedRepoError:
+        raise RequestError(
+            f"{key}={name} is gated: accept its licence on the hub, then run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
+        raise MissingInput(f"{key}={name} is neither a folder nor a model on the hub: check it.") from None
+    except (OSError, errors.HfHubHTTPError) as error:
+        said = str(error.__cause__ or error).strip().partition("\n")[0][:120]
+        raise MissingInput(
+            f"{key}={name} is not a folder, is not cached and does not download ({said}): "
+            "check the name and the network."
+        ) from None
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in _WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        shards = set(_read_json(index)["weight_map"].values()) if index.is_file() else {name}
+        if all((folder / shard).is_file() for shard in shards):
+            return True
+    return False
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise RequestError(f"{path} is damaged ({error}): save or download the model again.") from None

@@ -1,0 +1,114 @@
+"""One way to run any family of model: examples in, and a row of features out for each target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from jobs.data.encoding import Encoded
+from jobs.models.batch import Batch, collate
+from jobs.models.head import Head, find_head
+from jobs.models.layers import fuse_activations
+from jobs.models.locate import Family
+from jobs.models.packing import PACKED_ATTENTION, add_packing_hooks
+
+
+class Network:
+    """A transformers model with the shortcuts that it proves to allow: packing, and a head applied apart."""
+
+    def __init__(self, model: Any, family: Family, dtype: torch.dtype, max_length: int) -> None:
+        self.model, self.family, self.dtype = model.eval(), family, dtype
+        self.device: torch.device = model.device
+        self.head, self.packs = Head(dtype), False
+        self._own_attention = model.config._attn_implementation
+        fuse_activations(model)
+        add_packing_hooks(model, is_classifier=family == "classifier")
+        self.find_head()
+        if not _has_window_below(model.config.get_text_config(), max_length):
+            self._try_packing()
+
+    def collate(self, examples: Sequence[Encoded]) -> Batch:
+        return collate(examples, self.model, self.family, packed=self.packs)
+
+    def features(self, batch: Batch) -> Tensor:
+        """What `head` turns into logits."""
+        if self.head.layer is None:
+            outputs = self._call(batch)
+        else:
+            taken: list[Tensor] = []
+
+            def take(_layer: Any, inputs: tuple[Tensor]) -> Tensor:
+                taken.append(inputs[0])
+                return inputs[0][:, :0].detach()  # so the model's own head has nothing to compute
+
+            with self.head.layer.register_forward_pre_hook(take):
+                self._call(batch)
+            (outputs,) = taken
+        return outputs.flatten(0, -2).index_select(0, batch.positions)
+
+    @torch.no_grad()
+    def find_head(self) -> None:
+        """Call again after replacing the model's output layer."""
+        if self.family != "classifier":
+            batch = self.collate([self.example(4, seed=0)])
+            self.head = find_head(self.model, self.dtype, lambda: self._call(batch))
+
+    def example(self, length: int, seed: int) -> Encoded:
+        """Random tokens, all of them targets, for probes."""
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        tokens = np.random.default_rng(seed).integers(vocabulary // 2, vocabulary, length + 1, dtype=np.int32)
+        return Encoded(tokens[:-1], np.zeros(1, np.int32) if self.family == "classifier" else tokens[1:])
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        is_16_bit = self.dtype.itemsize == 2
+        return torch.autocast(self.device.type, self.dtype if is_16_bit else None, enabled=is_16_bit)
+
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """The model as transformers made it, for `generate`."""
+        packs = self.packs
+        self._set_packing(False)
+        try:
+            yield
+        finally:
+            self._set_packing(packs)
+
+    def _call(self, batch: Batch) -> Tensor:
+        with self.autocast():
+            logits: Tensor = self.model(**batch.arguments).logits
+        return logits
+
+    def _set_packing(self, packs: bool) -> None:
+        if packs != self.packs:
+            self.packs = packs
+            for module in self.model.modules():  # T5's two stacks each have a copy of the config
+                if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
+                    config._attn_implementation = PACKED_ATTENTION if packs else self._own_attention  # type: ignore[union-attr]
+
+    @torch.no_grad()
+    def _try_packing(self) -> None:
+        """Pack only if an example comes out as it does alone, and is untouched by what precedes it."""
+        last = self.example(5, seed=0)
+        alone = self.features(self.collate([last])).double()
+        self._set_packing(True)
+        try:
+            first, second = (
+                self.features(self.collate([self.example(7, seed), last]))[-len(alone) :].double()
+                for seed in (1, 2)
+            )
+            tolerance = 0.05 if self.dtype.itemsize == 2 else 1e-4
+            is_sound = (first - alone).norm() <= tolerance * alone.norm() and torch.equal(first, second)
+        except Exception:  # each model that cannot take a packed row fails in its own way
+            is_sound = False
+        self._set_packing(bool(is_sound))
+
+
+def _has_window_below(config: Any, max_length: int) -> bool:
+    """Packed attention has no mask, so it cannot limit how far back a token looks."""
+    keys = ("sliding_window", "attention_chunk_size", "window_size", "local_attention")
+    return any(
+        isinstance(size := getattr(config, key, None), int) and 0 < size < 2 * max_length for key in keys
+    )

@@ -1,0 +1,34 @@
+"""The precision of a run's arithmetic. Trained weights stay in fp32 whatever it is."""
+
+import torch
+
+from jobs.models.locate import ModelFiles
+from launcher.api import Job, JobError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_precision(capability: tuple[int, int] | None, *, overflows: bool) -> tuple[str, str]:
+    """What `auto` means on a GPU of this compute capability, or on a CPU, and why."""
+    if capability is None:
+        return "fp32", "most CPUs are far slower in 16 bits"
+    if capability >= (8, 0):
+        return "bf16", "this GPU has bf16"
+    if overflows:
+        return "fp32", "this GPU lacks bf16, and T5 overflows fp16"
+    return (
+        ("fp16", "this GPU lacks bf16") if capability >= (7, 0) else ("fp32", "this GPU has no tensor cores")
+    )
+
+
+def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
+    """Chosen by the first attempt and kept by the others, since it changes the result."""
+    capability = torch.cuda.get_device_capability(job.device) if job.device.startswith("cuda") else None
+    name = job.config.train.precision
+    if name == "auto" and not (name := job.recall("precision")):
+        name, reason = choose_precision(capability, overflows=any(m.overflows_fp16 for m in models))
+        job.remember("precision", name)
+        job.event("precision", f"{name}, as {reason}", precision=name, reason=reason)
+    if name == "bf16" and capability and capability < (8, 0):
+        raise JobError("This GPU lacks bf16: choose a newer one, or start a run with train.precision=fp16.")
+    return DTYPES[name]

@@ -1,0 +1,84 @@
+"""Telling how training goes: the progress bar, the log's lines, and why a run is slow."""
+
+import math
+import time
+
+from jobs.training.cadence import Cadence
+from launcher.api import Job, JobError
+
+_MOST_SKIPPED_IN_A_ROW = 20  # more than fp16's loss scale needs to come down from its start
+_SLOW_RUN_S = 1800
+
+
+def advise(
+    *, on_gpu: bool, tokens_per_step: float, tokens_per_example: float, parameters: int, recomputes: bool
+) -> list[str]:
+    """Why steps are slow, each with the key that helps."""
+    reasons = {
+        "it runs on the CPU, and a GPU (+cluster=NAME gpus=1) is tens of times faster": not on_gpu,
+        f"{tokens_per_step:,.0f} tokens a step leave the GPU idle, so raise train.batch_size": on_gpu
+        and tokens_per_step < 2048,
+        f"examples average {tokens_per_example:,.0f} tokens, so lower data.max_length": tokens_per_example
+        > 1024,
+        f"the model has {parameters / 1e6:,.0f} M parameters, so choose a smaller one, or train.lora_rank=16": parameters
+        > (3e9 if on_gpu else 3e8),
+        "activations are recomputed for lack of memory, which train.lora_rank=16 would free": recomputes,
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+class Meter:
+    def __init__(self, job: Job, cadence: Cadence, step: int, parameters: int, *, recomputes: bool) -> None:
+        self._job, self._cadence = job, cadence
+        self._parameters, self._recomputes = parameters, recomputes
+        self._losses: list[float] = []
+        self._tokens, self._seconds, self._steps = 0, 0.0, 0
+        self._skipped_in_a_row, self._has_advised = 0, False
+        self._started = time.monotonic()
+        job.progress(step, cadence.total_steps)
+
+    def start_step(self) -> None:
+        self._started = time.monotonic()
+
+    def end_step(self, step: int, loss: float, grad_norm: float, lr: float, tokens: int) -> None:
+        self._tokens, self._steps = self._tokens + tokens, self._steps + 1
+        self._seconds += time.monotonic() - self._started
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            self._skip(step)
+            return
+        self._skipped_in_a_row = 0
+        self._losses.append(loss)
+        mean, speed = sum(self._losses) / len(self._losses), self._tokens / self._seconds
+        line = self._job.progress(step, self._cadence.total_steps, loss=mean, tokens_per_s=speed)
+        if step % self._cadence.logging_steps == 0 or step == self._cadence.total_steps:
+            figures = {"loss": mean, "lr": lr, "grad_norm": grad_norm, "tokens_per_s": round(speed, 1)}
+            self._job.event("step", line.removeprefix("step "), step=step, tokens=self._tokens, **figures)
+            self._advise_once(step)
+            self._losses, self._tokens, self._seconds, self._steps = [], 0, 0.0, 0
+
+    def _skip(self, step: int) -> None:
+        self._job.progress(step, self._cadence.total_steps)
+        self._job.event("step_skipped", f"step {step}: the loss or gradient is not finite", step=step)
+        self._skipped_in_a_row += 1
+        if self._skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._cadence.total_steps):
+            raise JobError(
+                f"The loss or gradient was not finite in {self._skipped_in_a_row} steps in a row: "
+                "lower train.lr, or use train.precision=bf16 or fp32."
+            )
+
+    def _advise_once(self, step: int) -> None:
+        seconds_left = self._seconds / self._steps * (self._cadence.total_steps - step)
+        if self._has_advised or seconds_left < _SLOW_RUN_S:
+            return
+        self._has_advised = True
+        reasons = advise(
+            on_gpu=self._job.device != "cpu",
+            tokens_per_step=self._tokens / self._steps,
+            tokens_per_example=self._tokens / self._steps / self._job.config.train.batch_size,
+            parameters=self._parameters,
+            recomputes=self._recomputes,
+        )
+        if reasons:
+            self._job.event(
+                "slow", f"{seconds_left / 3600:.1f} h to go: {'; '.join(reasons)}", reasons=reasons
+            )
