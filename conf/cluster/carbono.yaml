@@ -1,7 +1,4 @@
 # Carbono, at UFABC. To change it, copy this file to conf/cluster/ in your own folder.
-defaults:
-  - override /env: basetorch
-
 scheduler: slurm
 
 # Submission asks Slurm for each partition's real size and time limit. The counts below are assumptions,
@@ -24,6 +21,7 @@ modules:
   - cuda/12.2-gcc-12.2.0-cexgeyz
 conda_init: eval "$(conda shell.bash hook)"
 
+default_env: basetorch
 default_cpus: 8
 default_mem: 24G
 default_time: 24h

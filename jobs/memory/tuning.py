@@ -102,8 +102,8 @@ def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> Micro
 
 def measure_activations(network: Network, *, recomputes: bool) -> Activations:
     """From three tiny forward passes: on the CPU, a probe that went over the limit would kill the job."""
-    if recomputes and not network.model.is_gradient_checkpointing:
-        network.model.gradient_checkpointing_enable({"use_reentrant": False})
+    if recomputes and not network.model.is_activation_checkpointing:
+        network.model.activation_checkpointing_enable({"use_reentrant": False})
     network.model.train()
     sizes = [_saved_bytes(network, length) for length in _PROBE_LENGTHS]
     network.model.eval()

@@ -122,7 +122,7 @@ class Trainer:
             optimizer=self.updater.name,
             **vars(cadence),
         )
-        recomputes = self.model.network.model.is_gradient_checkpointing
+        recomputes = self.model.network.model.is_activation_checkpointing
         return Meter(self.job, cadence, self.position.step, self.model.size(), recomputes=recomputes)
 
     def _warn(self, message: str) -> None:

@@ -1,4 +1,4 @@
-"""Composing a config with Hydra: schema defaults, then environment, cluster, job, experiment, command line."""
+"""Composing a config with Hydra: schema defaults, then cluster, environment, job, experiment, command line."""
 
 import dataclasses
 import re
@@ -18,8 +18,7 @@ from launcher.config.schema import Config
 from launcher.config.sources import ConfFolders, find_file, options_of
 from launcher.errors import RequestError, suggest
 
-# `env` comes first so that a cluster file can choose it, with `override /env: NAME`.
-_GROUP_DEFAULTS = {"env": "current", "cluster": "local", "job": None, "experiment": None}
+_GROUP_DEFAULTS = {"cluster": "local", "env": None, "job": None, "experiment": None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +30,14 @@ class Composed:
 def compose(words: list[str]) -> Composed:
     overrides = parse_overrides(words)
     choices = {group: str(overrides.pop(group)) for group in _GROUP_DEFAULTS if group in overrides}
-    if "env" in choices and not _is_option("env", choices["env"]):
-        overrides = _environment_without_file(choices["env"]) | overrides
-        choices["env"] = "current"
+    wanted_env = choices.pop("env", None)
     for group, option in choices.items():
         if not _is_option(group, option):
             raise RequestError(f"There is no {group} {option}: {suggest(option, options_of(group))}")
+    if wanted_env and _is_option("env", wanted_env):
+        choices["env"] = wanted_env
+    elif wanted_env:
+        choices["env"], overrides = "current", _environment_without_file(wanted_env) | overrides
 
     from_files, chosen = _compose_files(choices)
     if not chosen["job"]:
@@ -44,6 +45,8 @@ def compose(words: list[str]) -> Composed:
     defaults = dataclasses.asdict(Config())
     defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"]
     config = build(Config, _resolve(defaults, from_files, overrides))
+    if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
+        return compose([*words, f"env={config.cluster.default_env}"])
     if config.env.conda and config.env.venv:
         raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
     return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")

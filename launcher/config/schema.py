@@ -31,6 +31,7 @@ class Cluster:
     conda_init: str = setting('eval "$(conda shell.bash hook)"', "Shell line that defines `conda activate`.")
     account: str | None = setting(None, "Slurm account to charge.")
     qos: str | None = setting(None, "Slurm quality of service.")
+    default_env: str = setting("current", "The environment, unless `env=` names another.")
     default_cpus: int = setting(4, "What `cpus=auto` asks for.", at_least=1)
     default_mem: str = setting("16G", "What `mem=auto` asks for.", parse=parse_mib)
     default_time: str = setting("12h", "What `time=auto` asks for.", parse=parse_minutes)

@@ -59,7 +59,7 @@ def make_request(config: Config, *, may_download: bool) -> Request:
     if config.env.conda and "/" in config.env.conda:
         config.env.conda = _absolute(config.env.conda)
     if config.debug:
-        config.train.max_steps = config.train.max_steps or _DEBUG_STEPS
+        config.train.max_steps = min(config.train.max_steps or _DEBUG_STEPS, _DEBUG_STEPS)
     config.job = dataclasses.asdict(settings)
 
     identity = _identity(config, settings, code)

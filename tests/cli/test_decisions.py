@@ -1,0 +1,56 @@
+"""The pure decisions behind the supervisor and `status`."""
+
+import pytest
+
+from launcher.backends.slurm import FORGOTTEN, UNREACHABLE, JobState
+from launcher.runs.folder import Attempt, RunFolder, Submission
+from launcher.runs.status import Record, decide
+from launcher.runtime.diagnosis import STOPPED_EXIT, Evidence, diagnose
+
+PREEMPTED = "slurmstepd: error: *** JOB 7 ON metano1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***"
+
+
+@pytest.mark.parametrize(
+    ("evidence", "outcome", "said"),
+    [
+        (Evidence(STOPPED_EXIT, True, warned_of_time=True, saved_progress=True), "requeued", "time limit"),
+        (Evidence(STOPPED_EXIT, True, warned_of_time=True), "failed", "time="),
+        (Evidence(137, True, terminated=True, log=PREEMPTED), "interrupted", "preempted"),
+        (Evidence(1, True, log="Detected 1 oom-kill event(s) in StepId=2.0"), "failed", "mem="),
+        (Evidence(1, True, log="Detected 1 oom_kill event in StepId=2.0"), "failed", "mem="),
+        (Evidence(139, True), "failed", "SIGSEGV"),
+        (Evidence(1, True, warned_of_time=True, saved_progress=True, error="Boom."), "failed", "Boom."),
+    ],
+)
+def test_an_attempts_end(evidence, outcome, said):
+    found, cause = diagnose(evidence)
+    assert (found, said in cause) == (outcome, True)
+
+
+def attempt(outcome=None, job="7"):
+    return Attempt(1, "metano1", job, 1, 0.0, outcome=outcome)
+
+
+@pytest.mark.parametrize(
+    ("submission", "attempts", "job", "state"),
+    [
+        (Submission("7"), [], UNREACHABLE, "pending"),
+        (Submission("7"), [attempt()], UNREACHABLE, "running"),
+        (Submission("7"), [attempt()], FORGOTTEN, "failed"),
+        (Submission("7"), [attempt()], JobState("PENDING"), "pending"),
+        (Submission("7"), [attempt("requeued")], JobState("COMPLETING"), "running"),
+        (Submission("7"), [attempt("completed")], FORGOTTEN, "completed"),
+        (Submission("7", cancelled=True), [], FORGOTTEN, "cancelled"),
+        (Submission("7", cancelled=True), [attempt(job="8")], JobState("RUNNING"), "running"),
+        (Submission("8", attempts_before=1), [attempt("failed")], JobState("PENDING"), "pending"),
+    ],
+)
+def test_a_runs_state(submission, attempts, job, state):
+    assert decide(Record(submission, attempts), job, alive=False, log="")[0] == state
+
+
+def test_a_line_cut_short_by_a_crash_costs_no_other_event(tmp_path):
+    run = RunFolder(tmp_path)
+    run.events_file.write_text('{"event": "one"}\n{"event": "tw')
+    run.append_event("three")
+    assert [event["event"] for event in run.events()] == ["one", "three"]

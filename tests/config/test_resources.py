@@ -1,0 +1,67 @@
+import dataclasses
+import functools
+
+import pytest
+
+from launcher.backends.slurm import parse_partitions
+from launcher.config.compose import compose
+from launcher.config.schema import Partition
+from launcher.errors import RequestError
+from launcher.submission.resources import resolve_resources
+
+LIVE = parse_partitions(
+    "metano|2-00:00:00|2|64|128000|gpu:a30:2(S:0-1)\n"
+    "metano|2-00:00:00|1|32|64000|gpu:a30:2,gpu:a100:2,shard:8\n"
+    "etileno|6:00:00|1|16|16000|gpu:a40:2\n"
+    "grafeno|infinite|9|16+|1|(null)\n"
+)
+
+
+@functools.cache
+def carbono():
+    return compose(["cluster=carbono", "job=distill"]).config
+
+
+def resolved(live=LIVE, **settings):
+    return resolve_resources(dataclasses.replace(carbono(), **settings), live)
+
+
+def test_a_partition_gets_the_largest_of_its_nodes():
+    assert LIVE["metano"] == Partition(None, None, 4, 64, "125G", 3, "2d")
+    assert LIVE["grafeno"] == Partition(None, None, 0, 16, None, 9, None)
+
+
+def test_auto_asks_every_gpu_partition_for_what_all_of_them_have():
+    config = resolved()
+    assert (config.partition, config.gpus, config.mem, config.time) == ("metano,etileno", 1, "16000M", "6h")
+
+
+def test_auto_leaves_out_partitions_that_are_too_small():
+    assert resolved(time="12h").partition == resolved(gpus=4).partition == "metano"
+
+
+@pytest.mark.parametrize("settings", [{"device": "cpu"}, {"gpus": 0}, {"partition": "grafeno"}])
+def test_a_cpu_job_holds_no_gpu(settings):
+    config = resolved(**settings)
+    assert (config.partition, config.gpus) == ("grafeno", 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"gpus": 5}, "gpus=4 or less"),
+        ({"gpus": 3, "live": None}, "gpus=2 or less"),
+        ({"time": "3d"}, "time=2d or less"),
+        ({"cpus": 17, "partition": "metano,etileno"}, "etileno has, which is 16"),
+        ({"mem": "1T"}, "mem=125G or less"),
+        ({"nodes": 4}, "nodes=3 or less"),
+        ({"gpus": 1, "partition": "grafeno"}, "choose a partition that has some"),
+        ({"partition": "metan"}, "did you mean metano?"),
+        ({"device": "cuda", "gpus": 0}, "drop one"),
+        ({"live": {"other": Partition()}}, "none of carbono's partitions"),
+    ],
+)
+def test_what_slurm_would_never_start_is_refused(settings, said):
+    with pytest.raises(RequestError) as refusal:
+        resolved(**settings)
+    assert said in str(refusal.value)

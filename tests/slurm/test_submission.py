@@ -1,0 +1,234 @@
+"""Submitting to a real Slurm."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from support import COUNTING_JOB, ON_CARBONO, ROOT, missing, wait_until
+
+pytestmark = pytest.mark.slurm
+COUNT = (*ON_CARBONO, "job=count")
+AWKWARD = "ação \"1\" 'b' $HOME `id` #2 100%j a:b"
+
+
+@pytest.fixture(autouse=True)
+def own_job(cluster):
+    cluster.add_job()
+
+
+def slurm_says(cluster, job_id, field):
+    return cluster.call("squeue", "-h", "-t", "all", "-j", job_id, "-o", field).stdout.strip()
+
+
+def fill_grafeno(cluster):
+    """Keep later CPU jobs pending until the returned job is cancelled."""
+    job_id = cluster.call("sbatch", "--parsable", "-c16", "-o/dev/null", "--wrap", "sleep 600").stdout.strip()
+    wait_until(lambda: slurm_says(cluster, job_id, "%T") == "RUNNING")
+    return job_id
+
+
+def test_the_command_returns_with_name_job_id_and_log_and_the_job_gets_what_was_asked(cluster):
+    cluster.environment |= {"SBATCH_TIMELIMIT": "1", "SBATCH_PARTITION": "urgente", "SLURM_MEM_PER_CPU": "5"}
+    printed = cluster(*COUNT, "name=a", "time=2h").stdout
+    status = cluster.wait("a")
+    assert status["state"] == "completed"
+    assert f"job id  {status['slurm_job_id']}" in printed
+    assert "counted 2" in Path(printed.split("log     ")[1].splitlines()[0]).read_text()
+    assert slurm_says(cluster, status["slurm_job_id"], "%j %P %l %m") == "a grafeno 2:00:00 4G"
+    assert status["attempts"][0]["node"] == "grafeno1"
+
+
+def test_awkward_names_and_paths_stay_text(cluster):
+    runs_dir = f"runs_dir={AWKWARD}"
+    status = json.loads(
+        cluster(*COUNT, f"name={AWKWARD}", runs_dir, f"job.word={AWKWARD}", "--wait", "--json").stdout
+    )
+    assert (status["name"], status["metrics"]["word"]) == (AWKWARD, AWKWARD)
+    assert slurm_says(cluster, status["slurm_job_id"], "%j") == AWKWARD
+    assert "counted 2" in cluster("logs", AWKWARD, runs_dir).stdout
+
+
+def test_edits_and_upgrades_do_not_reach_a_queued_job(cluster):
+    installed = cluster.folder / "installed"
+    for folder in ("launcher", "jobs", "conf", "slurm_templates"):
+        shutil.copytree(ROOT / folder, installed / folder)
+    cluster.environment["PYTHONPATH"] = str(installed)
+    blocker = fill_grafeno(cluster)
+    cluster(*COUNT, "name=own")
+    cluster(*ON_CARBONO, "job=gpucheck")
+    assert cluster.status("own")["state"] == "pending"
+
+    cluster.write("jobs/count.py", COUNTING_JOB.replace("first", "second"))
+    cluster.write("conf/job/count.yaml", "word: edited")
+    for module in ("jobs/gpucheck.py", "launcher/runtime/worker.py", "launcher/runtime/supervisor.py"):
+        (installed / module).write_text("raise SystemExit('upgraded')")
+    cluster.call("scancel", blocker)
+    assert cluster.wait("own")["metrics"] == {"word": "none", "edition": "first"}
+    assert cluster.wait("gpucheck")["state"] == "completed"
+
+
+def test_wait_exits_with_the_failure_and_slurm_shows_it_too(cluster):
+    cluster.add_job(code="def run(job):\n    raise ValueError('no luck')\n")
+    assert "ValueError: no luck" in cluster(*COUNT, "name=a", "--wait", expect=1).stdout
+    job_id = cluster.status("a")["slurm_job_id"]
+    wait_until(lambda: slurm_says(cluster, job_id, "%T") == "FAILED")
+
+
+def test_an_unusable_gpu_ends_the_job_and_never_falls_back_to_the_cpu(cluster, models):
+    words = "+cluster=carbono", "env=current", "job=finetune", f"job.model={models['gpt2']}", "name=a"
+    if pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("this machine has a working GPU")
+    assert "GPU cannot be used" in cluster(*words, "--wait", expect=1).stdout
+    assert [event["ok"] for event in cluster.events("a", "gpu_check")] == [False]
+    assert not cluster.events("a", "memory_tuning")
+
+
+@pytest.mark.parametrize(
+    ("word", "said"),
+    [
+        ("gpus=3", "gpus=2 or less"),
+        ("time=8d", "time=7d or less"),
+        ("cpus=17", "cpus=16 or less"),
+        ("mem=64G", "mem=32000M or less"),
+        ("partition=metan", "did you mean metano?"),
+        ("runs_dir=a\\b", "backslash"),
+        ("env=basetorch", "conda env create"),
+        ("env=./absent", "does not activate"),
+    ],
+)
+def test_a_wrong_request_is_never_queued(cluster, word, said):
+    before = cluster.call("squeue", "-h", "-t", "all", "-o", "%i").stdout.split()
+    assert said in cluster.refuses(*COUNT, word)
+    assert set(cluster.call("squeue", "-h", "-t", "all", "-o", "%i").stdout.split()) <= set(before)
+
+
+def test_slurms_own_refusal_is_one_sentence_and_leaves_no_run(cluster):
+    cluster.write("conf/cluster/site.yaml", "partitions: {grafeno: {}}")
+    cluster.call("scontrol", "update", "PartitionName=grafeno", "State=INACTIVE")
+    try:
+        assert "Slurm refused" in cluster.refuses("cluster=site", "job=count")
+    finally:
+        cluster.call("scontrol", "update", "PartitionName=grafeno", "State=UP")
+
+
+def test_the_login_node_does_not_train_unless_told_to(cluster):
+    assert "+cluster=carbono" in cluster.refuses("job=count")
+    assert "srun" in cluster.refuses(*COUNT, "debug=true")
+    cluster("job=count", "cluster=local", "device=cpu", "name=insisted")
+    assert cluster.call("srun", *cluster.command, "job=count", "device=cpu", "name=inside").returncode == 0
+
+
+def test_a_missing_module_or_package_is_caught_before_the_queue(cluster):
+    venv.create(cluster.folder / "bare")
+    assert "pip install pyyaml psutil" in cluster.refuses(*COUNT, "env=bare")
+    assert "gone/1.0" in cluster.refuses(*COUNT, "env=bare", "env.modules=[gone/1.0]")
+
+
+def test_a_failure_before_the_supervisor_is_explained(cluster):
+    said = cluster(*COUNT, "env=./absent", "env.check=false", "--wait", expect=1).stdout
+    assert "cause     The venv" in said
+
+
+def test_a_venv_is_activated_after_the_clusters_modules(cluster):
+    venv.create(cluster.folder / "meu venv")
+    (site,) = cluster.folder.glob("meu venv/lib/*/site-packages")
+    (site / "borrowed.pth").write_text("\n".join(path for path in sys.path if "site-packages" in path))
+    cluster.add_job(
+        code="import os, sys\ndef run(job):\n    job.report(prefix=sys.prefix, cuda=os.environ['CUDA_HOME'])\n"
+    )
+    metrics = json.loads(cluster(*COUNT, "env=meu venv", "--wait", "--json").stdout)["metrics"]
+    assert (Path(metrics["prefix"]).name, Path(metrics["cuda"]).name) == ("meu venv", "cuda")
+
+
+@pytest.mark.slow
+def test_basetorch_is_activated_by_a_real_conda(cluster):
+    if not shutil.which("micromamba"):
+        missing("micromamba is not installed: the sandbox needs it to make its conda")
+    sandbox = Path(cluster.environment["SLURM_CONF"]).parent.parent
+    subprocess.run([ROOT / "tools/slurm-sandbox", "up", sandbox, "--conda"], check=True)
+    try:
+        assert "lacks packages" in cluster.refuses(*COUNT, "env=basetorch")
+        python = sandbox / "conda/envs/basetorch/bin/python"
+        subprocess.run([python, "-m", "pip", "install", "-q", "pyyaml", "psutil", "nvidia-ml-py"], check=True)
+        cluster.add_job(code="import sys\ndef run(job):\n    job.report(prefix=sys.prefix)\n")
+        status = json.loads(cluster("+cluster=carbono", "job=count", "device=cpu", "--wait", "--json").stdout)
+        assert status["metrics"]["prefix"].endswith("envs/basetorch")
+    finally:
+        shutil.rmtree(sandbox / "conda")
+
+
+def test_cancel_while_pending(cluster):
+    fill_grafeno(cluster)
+    cluster(*COUNT, "name=a")
+    assert "already pending" in cluster(*COUNT, "name=a").stdout
+    cluster("cancel", "a")
+    assert cluster.status("a")["state"] == "cancelled"
+
+
+@pytest.mark.slow
+def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
+    cluster(*COUNT, "name=a", "job.steps=50", "job.pause=0.1")
+    wait_until(lambda: cluster.events("a", "step"))
+    cluster("cancel", "a")
+    assert cluster.wait("a")["state"] == "cancelled"
+    assert cluster.call("sbatch", "--wait", "runs/a/job.sbatch").returncode == 0
+    assert cluster.status("a")["state"] == "completed"
+    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 51))
+
+
+@pytest.mark.slow
+def test_a_run_outlives_its_time_limit(cluster):
+    cluster(*COUNT, "name=a", "time=2m", "job.steps=2000", "job.pause=0.1")
+    wait_until(lambda: any(event["attempt"] == 2 for event in cluster.events("a", "step")), seconds=300)
+    assert cluster.status("a")["attempts"][0]["outcome"] == "requeued"
+    steps = [event["step"] for event in cluster.events("a", "step")]
+    assert steps == list(range(1, len(steps) + 1))
+
+
+@pytest.mark.slow
+def test_a_preempted_run_resumes_and_wait_stays_with_it(cluster):
+    waiting = cluster.start(*COUNT, "name=a", "job.steps=60", "job.pause=0.1", "--wait")
+    wait_until(lambda: cluster.events("a", "step"))
+    cluster.call("srun", "--partition=urgente", "--nodelist=grafeno1", "-c16", "true")
+    assert waiting.wait(180) == 0
+    assert [attempt["cause"] for attempt in cluster.status("a")["attempts"]] == [
+        "The job was preempted.",
+        None,
+    ]
+    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 61))
+
+
+def test_running_out_of_memory_is_explained(cluster):
+    cluster.add_job(code="import time\ndef run(job):\n    held = b'x' * 2**29\n    time.sleep(60)\n")
+    assert "more with mem=" in cluster(*COUNT, "mem=200M", "--wait", expect=1).stdout
+
+
+@pytest.mark.slow
+def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, retorta, models):
+    words = (
+        "job=distill",
+        "job.teacher=teacher",
+        "job.student=student",
+        "train.max_steps=4",
+        f"name={AWKWARD}",
+    )
+    retorta.environment["HF_HUB_OFFLINE"] = "1"
+    script = retorta("script", *ON_CARBONO, *words).stdout
+    cluster.folder = cluster.folder / "elsewhere"
+    cluster.write("run.sbatch", script)
+    shutil.copytree(models["gpt2-teacher"], cluster.folder / "teacher")
+    shutil.copytree(models["gpt2"], cluster.folder / "student")
+    cluster.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    assert cluster.call("sbatch", "--wait", "run.sbatch").returncode == 0
+    assert cluster.status(AWKWARD)["state"] == "completed"
+    run = cluster.folder / "runs" / AWKWARD
+    assert all((run / name).exists() for name in ("model/model.safetensors", "code/launcher", "job.sbatch"))
+    assert cluster.call("sbatch", "--wait", "run.sbatch").returncode == 0
+    assert len(cluster.status(AWKWARD)["attempts"]) == 1

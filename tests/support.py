@@ -1,0 +1,113 @@
+"""Running Retorta as a user does, and reading what it leaves behind."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+ON_CARBONO = ("+cluster=carbono", "env=current", "device=cpu", "cpus=1", "mem=4G")
+
+# A job of the user's own, which starts in a fraction of a second since it needs no torch.
+COUNTING_JOB = """
+    import time
+
+    from launcher.api import Stopped
+
+    def run(job):
+        for step in range(job.recall("step") or 0, job.settings.steps):
+            if job.stop_requested:
+                job.remember("step", step)
+                job.event("checkpoint", step=step)
+                raise Stopped
+            time.sleep(job.settings.pause)
+            job.event("step", f"counted {step + 1}", step=step + 1, loss=1.0)
+            job.progress(step + 1, job.settings.steps, loss=1.0, tokens_per_s=1234)
+        job.report(word=job.settings.word, edition="first")
+"""
+
+
+def missing(reason):
+    """Skip for lack of a tool, except in CI, which must have them all."""
+    if os.environ.get("RETORTA_REQUIRE_ALL") == "1":
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return result
+
+
+def events_of(run_path, event=None):
+    file = Path(run_path) / "events.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []
+    return [found for found in map(json.loads, lines) if event in (None, found["event"])]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+class Retorta:
+    """`python -m launcher`, run in a folder of the test's."""
+
+    def __init__(self, folder, variables=None):
+        self.folder = folder
+        self.command = [sys.executable, "-m", "launcher"]
+        self.environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
+
+    def __call__(self, *words, expect=0):
+        result = self.call(*self.command, *words)
+        assert result.returncode == expect, result.stdout + result.stderr
+        return result
+
+    def call(self, *command):
+        words = list(map(str, command))
+        return subprocess.run(
+            words, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=900
+        )
+
+    def start(self, *words, **options):
+        options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
+        command = [*self.command, *map(str, words)]
+        return subprocess.Popen(
+            command, cwd=self.folder, env=self.environment, start_new_session=True, **options
+        )
+
+    def refuses(self, *words):
+        """The one sentence of a refusal, which leaves no run behind."""
+        before = set(self.folder.glob("runs/*"))
+        message = self(*words, expect=2).stderr
+        assert message.startswith("retorta: ") and message.count("\n") == 1, message  # noqa: PT018
+        assert set(self.folder.glob("runs/*")) == before
+        return message
+
+    def status(self, name, *words):
+        return json.loads(self("status", name, "--json", *words).stdout)
+
+    def wait(self, name, *words):
+        self("logs", "-f", name, *words)
+        return self.status(name, *words)
+
+    def events(self, name, event=None):
+        return events_of(self.folder / "runs" / name, event)
+
+    def write(self, relative, text):
+        path = self.folder / relative
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text), encoding="utf-8")
+        return path
+
+    def add_job(self, name="count", code=COUNTING_JOB):
+        self.write(f"conf/job/{name}.yaml", "steps: 2\npause: 0.0\nword: none\n")
+        return self.write(f"jobs/{name}.py", code)
