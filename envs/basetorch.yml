@@ -17,6 +17,7 @@ dependencies:
       - numpy>=2
       - nvidia-ml-py>=12.535
       - omegaconf>=2.3,<2.4
+      - openpyxl>=3.1,<4
       - peft>=0.22
       - psutil>=6
       - pyarrow>=20

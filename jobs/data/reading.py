@@ -1,77 +1,130 @@
 """Reading examples from a source: what `data.train`, `data.valid` or `data.test` names."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
-import json
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from jobs.data.examples import Example, Shape
+from jobs.data.cells import BadCell, example_maker
+from jobs.data.columns import Columns, choose_columns, count_known
+from jobs.data.examples import Example
+from jobs.data.formats import open_table
+from jobs.data.formats.table import Table
+from jobs.data.limits import MB, SAMPLE_ROWS
+from jobs.data.sources import find_files
 from launcher.api import Data, MissingInput, RequestError
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
-_USUAL = (("prompt", "response"), ("question", "answer"), ("prompt", "answer"), ("pergunta", "resposta"))
 
-
-@dataclasses.dataclass(frozen=True)
-class Columns:
-    shape: Shape
-    names: dict[str, str]
-
-    def describe(self) -> str:
-        return ", ".join(f"{role}={name}" for role, name in self.names.items())
+_PLACES_KEPT = 5
+_QUICK_HASH_LIMIT = 200 * MB
+_SAMPLED_BLOCKS = 16
+_SAMPLED_BLOCK_SIZE = 2**16
 
 
 @dataclasses.dataclass
 class Reader:
-    """Iterate it for the examples, any number of times. `skipped` counts the latest pass's rows by reason."""
+    """Iterate it for the examples, any number of times.
+
+    `skipped` counts, by reason, the rows of the latest pass that gave no example, and `skipped_at` has
+    the first few places for each reason.
+    """
 
     source: str
+    files: list[Path]
     columns: Columns
+    _data: Data
+    _first_table: Table
     skipped: Counter[str] = dataclasses.field(default_factory=Counter)
+    skipped_at: dict[str, list[str]] = dataclasses.field(default_factory=dict)
 
     def __iter__(self) -> Iterator[Example]:
-        self.skipped.clear()
-        for row in _rows(self.source):
-            values = {role: row.get(name) for role, name in self.columns.names.items()}
-            if missing := [role for role, value in values.items() if value in (None, "")]:
-                self.skipped[f"no {missing[0]}"] += 1
-            else:
-                yield Example(**{k: v if k == "messages" else str(v) for k, v in values.items()})
+        return filter(None, self._outcomes())
+
+    def fingerprint(self, *, quick: bool) -> str:
+        """A hash of the files' content. If `quick`, a source of over 200 MB is only sampled."""
+        with _reading(self.source):
+            is_sampled = quick and sum(path.stat().st_size for path in self.files) > _QUICK_HASH_LIMIT
+            digests = (_sampled_digest(path) if is_sampled else _digest(path) for path in self.files)
+            return hashlib.sha256(b"".join(digests)).hexdigest()
+
+    def _outcomes(self) -> Iterator[Example | None]:
+        """For each row its example, or None once it is counted."""
+        self.skipped, self.skipped_at = Counter(), {}
+        for index, path in enumerate(self.files):
+            with _reading(path):
+                table = _open(path, self._data) if index else self._first_table
+                columns = self.columns.spelled_in(table.columns, path)
+                make_example = example_maker(columns, self._data.normalize)
+                for number, row in table.rows(columns.used()):
+                    try:
+                        outcome = row if isinstance(row, str) else make_example(row)
+                    except BadCell as error:
+                        raise RequestError(f"{table.place} {number}: {error}.") from None
+                    except RequestError as error:
+                        raise RequestError(f"{table.place} {number}, {error}") from None
+                    if isinstance(outcome, str):
+                        self.skipped[outcome] += 1
+                        if self.skipped[outcome] <= _PLACES_KEPT:
+                            self.skipped_at.setdefault(outcome, []).append(f"{path}:{number}")
+                        yield None
+                    else:
+                        yield outcome
 
 
 def open_reader(source: str, data: Data, key: str) -> Reader:
-    if not Path(source).is_file():
-        raise MissingInput(f"{key}={source} does not exist: check the path.")
-    header = list(next(_rows(source), {}))
-    names = {r: n for r in ("prompt", "response", "text", "label", "messages") if (n := getattr(data, r))}
-    for role, name in names.items():
-        if name not in header:
-            raise RequestError(
-                f"{source} has no column {name}: set data.{role} to one of {', '.join(header)}."
-            )
-    for pair in _USUAL:
-        if not names and set(pair) <= set(header):
-            names = dict(zip(("prompt", "response"), pair, strict=True))
-    names = names or {role: role for role in ("text", "label", "messages") if role in header}
-    shapes: tuple[Shape, ...] = ("messages", "label", "prompt", "text")
-    if not (shape := next((shape for shape in shapes if shape in names), None)):
-        raise RequestError(f"Name the columns of {source} with data.prompt and data.response, or data.text.")
-    return Reader(source, Columns(shape, names))
+    """Chooses the columns and tries the first rows. `key` is data.train, data.valid or data.test."""
+    with _reading(source):
+        files = find_files(source, key)
+        table = _open(files[0], data)
+    reader = Reader(source, files, choose_columns(table.columns, data, files[0]), data, table)
+    if not sum(1 for example in itertools.islice(reader._outcomes(), SAMPLE_ROWS) if example):
+        if not reader.skipped:
+            raise RequestError(f"{key}={source} has a header but no rows: check that it was saved whole.")
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in reader.skipped.items())
+        raise RequestError(
+            f"{key}={source} has no example in its first rows ({reasons}) with "
+            f"{reader.columns.describe()}: fill them in, or choose other columns."
+        )
+    reader.skipped, reader.skipped_at = Counter(), {}
+    return reader
 
 
-def fingerprint(source: str, *, quick: bool) -> str:
-    with Path(source).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _open(path: Path, data: Data) -> Table:
+    table = open_table(path, functools.partial(count_known, data))
+    if not table.columns:
+        raise RequestError(f"{path} has no rows: check that it was saved whole.")
+    return table
 
 
-def _rows(source: str) -> Iterator[dict[str, Any]]:
-    with Path(source).open(encoding="utf-8-sig", newline="\n") as file:
-        for number, line in enumerate(file, 1):
-            try:
-                if line.strip():
-                    yield json.loads(line)
-            except ValueError as error:
-                raise RequestError(f"{source}, line {number}: not JSON ({error}); mend that line.") from None
+@contextlib.contextmanager
+def _reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise MissingInput(f"{error.filename or path} does not exist any more: put it back.") from None
+    except PermissionError as error:
+        raise RequestError(f"Cannot read {error.filename or path}: check its permissions.") from None
+    except OSError as error:
+        raise RequestError(f"Cannot read {path} ({error.strerror}): check the path and its disk.") from None
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _sampled_digest(path: Path) -> bytes:
+    status = path.stat()
+    if status.st_size <= _SAMPLED_BLOCKS * _SAMPLED_BLOCK_SIZE:
+        return _digest(path)
+    digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
+    with path.open("rb") as file:
+        for index in range(_SAMPLED_BLOCKS):
+            file.seek((status.st_size - _SAMPLED_BLOCK_SIZE) * index // (_SAMPLED_BLOCKS - 1))
+            digest.update(file.read(_SAMPLED_BLOCK_SIZE))
+    return digest.digest()
