@@ -21,6 +21,23 @@ from launcher.text import detect_encoding
 
 _SUFFIXES = (".yaml", ".yml")
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_MAX_BYTES = 2**20
+_MAX_VALUES = 10_000
+_MAX_NESTING = 20
+
+_SPECIAL_SPACE = r"[\u00a0\u2000-\u200b\u202f\u3000]"
+# Slips that YAML would take for part of a key or a value.
+_MISLEADING = {
+    rf"^ *(-|[\w.]+:? *)?{_SPECIAL_SPACE}": "it has a special space, as web pages do; type a plain one",
+    r"^ *(-|[\w.]+:) +[\u201c\u2018].*[\u201d\u2019] *(#.*)?$": "it has curly quotes; type straight ones",
+}
+# Slips that explain a file which does not parse.
+_BREAKING = {
+    r"^```": "it is a code fence (```); remove it, and the one at the end",
+    r"^ *\t|^ *[\w.]+:\t": "it has a tab; indent with spaces, not tabs",
+    r"^ *[\w.]+ *=": "it has = after the key; write `key: value`",
+    r"^ *[\w.]+:[^\s/]": "a space is missing after the colon; write `key: value`",
+}
 
 
 def conf_folders() -> list[Path]:
@@ -58,24 +75,84 @@ class _TextLoader(yaml.SafeLoader):
 
 def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
     """The file's text, and its keys with every value as text."""
+    text = _read_text(path)
     try:
-        raw = path.read_bytes()
-        text = raw.decode(detect_encoding(raw))
+        _check_size(text, path)
         values = yaml.load(text, _TextLoader)
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise RequestError(f"{path}, line {line}: it holds a control character; type it again.") from None
+    except yaml.MarkedYAMLError as error:
+        raise RequestError(_explain(error, text, path)) from None
+    except (KeyError, ValueError) as error:
+        raise RequestError(f"{path}: a value does not fit its !! tag ({error}); remove the tag.") from None
+    if not isinstance(values, dict | None):
+        general = f"{path} does not hold keys: write lines of the form `key: value`."
+        raise RequestError(_find_slip(text, path) or general)
+    return text, values or {}
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) > _MAX_BYTES:
+            raise RequestError(
+                f"{path} is over the limit of 1 MB for a config: keep data in a file of its own."
+            )
+        text = re.sub(r"\r\n?", "\n", raw.decode(detect_encoding(raw)))
     except OSError as error:
         raise RequestError(f"Cannot read {path} ({error.strerror}): check its permissions.") from None
-    except (UnicodeDecodeError, yaml.reader.ReaderError):
-        raise RequestError(f"{path} is not plain text: save it as UTF-8.") from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        fix = "indent with spaces, not tabs" if "\\t" in str(error.problem) else "mend that line"
-        raise RequestError(f"{path}, line {line}: {error.problem}; {fix}.") from None
-    if not isinstance(values, dict | None):
-        raise RequestError(f"{path} does not hold keys: write lines of the form `key: value`.")
-    if indented := re.search(r"^ *[\u00a0\u2000-\u200b]", text, re.MULTILINE):
-        line = text.count("\n", 0, indented.start()) + 1
-        raise RequestError(f"{path}, line {line}: it is indented with a special space; type plain spaces.")
-    return text, values or {}
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise RequestError(
+            f"{path}, line {line}: the encoding is unknown or mixed; save it as UTF-8."
+        ) from None
+    if slip := _find_slip(text, path, _MISLEADING):
+        raise RequestError(slip)
+    return text
+
+
+def _check_size(text: str, path: Path) -> None:
+    """Before anything is built: a few lines of aliases can stand for millions of values, or for a loop."""
+    count = 0
+    sizes: dict[str | None, int] = {}
+    unfinished: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, _TextLoader):
+        if isinstance(event, yaml.AliasEvent):
+            is_loop = any(anchor == event.anchor for anchor, _ in unfinished)
+            count += _MAX_VALUES if is_loop else sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            unfinished.append((event.anchor, count))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = unfinished.pop()
+            sizes[anchor] = count - start
+        count += 1
+        if count > _MAX_VALUES or len(unfinished) > _MAX_NESTING:
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise RequestError(
+                f"{path}, line {line}: it is over the limit of {_MAX_VALUES:,} values "
+                f"or {_MAX_NESTING} levels; simplify it."
+            )
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if error.context_mark and error.context == "while scanning a quoted scalar":
+        return f"{path}, line {error.context_mark.line + 1}: a quote is not closed; add the closing one."
+    if error.context == "expected a single document in the stream":
+        return f"{path}, line {line}: a second document begins; remove the --- line."
+    # The parser often stumbles a line after the slip.
+    up_to_there = "\n".join(text.split("\n")[:line])
+    return _find_slip(up_to_there, path) or f"{path}, line {line}: {error.problem}; mend that line."
+
+
+def _find_slip(text: str, path: Path, slips: dict[str, str] = _BREAKING) -> str | None:
+    for pattern, advice in slips.items():
+        if found := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, found.start()) + 1
+            return f"{path}, line {line}: {advice}."
+    return None
 
 
 class ConfFolders(ConfigSource):
@@ -103,4 +180,8 @@ class ConfFolders(ConfigSource):
             config = OmegaConf.create(values)
         except OmegaConfBaseException as error:
             raise RequestError(f"{path}: the value of {error.full_key} has an unfinished ${{...}}.") from None
-        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
+        # Hydra looks for `# @package` only above the first other line, even if that is `---`.
+        header = self._get_header_dict(re.sub(r"^--- *$", "", text, flags=re.MULTILINE))
+        if config_path.startswith("experiment/"):  # there is no `experiment` section that it could mean
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, header)
