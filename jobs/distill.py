@@ -6,8 +6,15 @@ python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=dis
 import dataclasses
 
 from jobs.tokenizer.vocabulary import knows_every_token
-from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
-from launcher.api import Job, Preflight, RequestError, parse_mib, setting
+from jobs.training.checks import (
+    TrainingSettings,
+    check_data,
+    check_labels,
+    check_method,
+    check_model,
+    check_trainable,
+)
+from launcher.api import Config, Job, Preflight, RequestError, parse_mib, setting
 
 
 def _parse_budget(text: str, key: str) -> int:
@@ -53,6 +60,8 @@ def check(preflight: Preflight) -> None:
         )
     if teacher.family == "classifier" and not teacher.labels:
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
+    if teacher.labels:
+        check_labels(data.examples, teacher.labels, "data.train", "the teacher")
     if not knows_every_token(teacher.tokenizer_folder, student.tokenizer_folder):
         raise RequestError(
             f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
@@ -60,11 +69,18 @@ def check(preflight: Preflight) -> None:
         )
 
 
+def preview(config: Config, settings: Settings, as_json: bool) -> None:
+    from jobs.data.preview import show_data
+
+    key = "teacher" if settings.student_layers else "student"
+    show_data(config, getattr(settings, key), f"job.{key}", settings.trust_remote_code, as_json=as_json)
+
+
 def run(job: Job) -> None:
     from jobs.training import stages
 
     settings: Settings = job.settings
-    stages.use_allocated_cpus(job)
+    stages.use_allocation(job)
     splits = stages.read_data(job)
     teacher_files = stages.pinned_model(job, "teacher")
     student_files = teacher_files if settings.student_layers else stages.pinned_model(job, "student")

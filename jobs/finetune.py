@@ -6,7 +6,7 @@ python -m launcher job=finetune job.model=distilbert/distilgpt2 data.train=menu.
 import dataclasses
 
 from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
-from launcher.api import Job, Preflight, setting
+from launcher.api import Config, Job, Preflight, setting
 
 
 @dataclasses.dataclass
@@ -19,10 +19,16 @@ def check(preflight: Preflight) -> None:
     check_trainable(preflight.config, check_model(preflight, "model", check_data(preflight)))
 
 
+def preview(config: Config, settings: Settings, as_json: bool) -> None:
+    from jobs.data.preview import show_data
+
+    show_data(config, settings.model, "job.model", settings.trust_remote_code, as_json=as_json)
+
+
 def run(job: Job) -> None:
     from jobs.training import stages
 
-    stages.use_allocated_cpus(job)
+    stages.use_allocation(job)
     splits = stages.read_data(job)
     files = stages.pinned_model(job, "model")
     # A classifier that is trained further keeps its classes, and their order.

@@ -7,7 +7,7 @@ keys, and `check(preflight: Preflight)`, which is called before anything is queu
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
 from launcher.config.units import format_bytes, parse_mib
-from launcher.errors import JobError, MissingInput, RequestError, Stopped
+from launcher.errors import JobError, MissingInput, RequestError, Stopped, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
 from launcher.runtime.job import Job
@@ -32,5 +32,6 @@ __all__ = [
     "parse_mib",
     "remove_drafts",
     "setting",
+    "suggest",
     "whole_folder",
 ]

@@ -45,7 +45,7 @@ class JobCode:
         return importlib.import_module(f"jobs.{self.name}")
 
     def load_for_submission(self) -> ModuleType | None:
-        """The module if it has `Settings` or `check`. Any other may import torch, so it waits for the worker."""
+        """The module if it has more than `run`. Otherwise it may import torch, and waits for the worker."""
         try:
             tree = ast.parse(self.file.read_bytes())
         except SyntaxError as error:
@@ -54,7 +54,7 @@ class JobCode:
         if "run" not in defined:
             raise RequestError(f"{self.file} has no function `run`: add `def run(job):`.")
         try:
-            return self.load() if defined & {"Settings", "check"} else None
+            return self.load() if defined & {"Settings", "check", "preview"} else None
         except ImportError as error:
             raise RequestError(
                 f"Cannot import {self.file} here ({error}): install that, or import it inside `run`."

@@ -11,6 +11,7 @@ from launcher.errors import RequestError, suggest
 
 _VERBS = {
     "script": "print an sbatch script that anybody can submit",
+    "data": "show how a data file will be read",
     "status": "show the runs, or tell the story of one",
     "logs": "print a run's log",
     "cancel": "stop runs; each can be continued later",
@@ -20,6 +21,7 @@ examples:
   retorta job=distill                         train here, on the built-in sample
   retorta job=distill debug=true              a few steps in this process
   retorta +cluster=carbono job=finetune data.train=menu.jsonl time=2h
+  retorta data menu.csv data.context=cardapio
   retorta script +cluster=carbono job=distill > distill.sbatch
 
 exit status: 0 success, 1 the run failed, 2 the request is wrong

@@ -32,6 +32,8 @@ class Encoded:
     inputs: NDArray[np.int32]
     targets: NDArray[np.int32]
     truncated: bool = False
+    full_length: int = 0
+    """Before truncation."""
 
     @property
     def target_count(self) -> int:
@@ -119,11 +121,12 @@ class Encoder:
         return self._classes[example.label]
 
     def _pair(self, inputs: list[int], targets: list[int]) -> Encoded:
-        truncated = max(len(inputs), len(targets)) > self.max_length
+        length = max(len(inputs), len(targets))
         if len(inputs) > self.max_length:  # an encoder expects its closing tokens whatever is cut
             closing = inputs[len(inputs) - self._suffix_length :]
             inputs = inputs[: self.max_length - len(closing)] + closing
-        return Encoded(np.array(inputs, np.int32), np.array(targets[: self.max_length], np.int32), truncated)
+        kept = np.array(inputs, np.int32), np.array(targets[: self.max_length], np.int32)
+        return Encoded(*kept, truncated=length > self.max_length, full_length=length)
 
     def _is_chat(self, example: Example) -> bool:
         return example.text is None and self.tokenizer.chat_template is not None
@@ -194,4 +197,6 @@ class Encoder:
             room = min(
                 room, int(np.searchsorted(self._widths[tokens].cumsum(), self._max_width, side="right"))
             )
-        return Encoded(tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room)
+        return Encoded(
+            tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room, full_length=len(tokens)
+        )

@@ -8,11 +8,12 @@ import random
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import numpy as np
 
 from jobs.data.examples import Example
-from jobs.data.reading import SAMPLE, Reader, fingerprint, open_reader
+from jobs.data.reading import SAMPLE, Reader, open_reader
 from launcher.api import Config, Data, RequestError
 
 MAX_CLASSES = 10_000
@@ -65,18 +66,18 @@ def open_readers(data: Data) -> dict[str, Reader]:
     return readers
 
 
-def survey(config: Config) -> Splits:
+def survey(config: Config, sample_size: int) -> Splits:
     """Read every source once, in memory that grows by eight bytes a row."""
     data, readers = config.data, open_readers(config.data)
-    hashes = {f"data.{name}": fingerprint(reader.source, quick=False) for name, reader in readers.items()}
+    hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
     has_labels = readers["train"].columns.shape == "label"
     valid_max = data.valid_max or (_VALID_MAX_WITH_LABELS if has_labels else _VALID_MAX)
-    drawn, digests, labels = _draw(readers["train"], valid_max + config.refit.corpus_cap, config.seed)
+    drawn, digests, labels = _draw(readers["train"], valid_max + sample_size, config.seed)
 
     held_count = 0 if data.valid else min(valid_max, max(1, round(len(digests) * data.valid_share)))
     if len(digests) <= held_count:
         raise RequestError(
-            f"data.train has {len(digests)} usable example(s){_describe_skipped(readers['train'])}, "
+            f"data.train has {len(digests)} usable example(s){describe_skipped(readers['train'])}, "
             "too few to train and validate: add rows, or check the columns."
         )
     held = sorted(drawn[:held_count], key=lambda pair: pair[0])
@@ -91,10 +92,10 @@ def survey(config: Config) -> Splits:
     valid = given.get("valid") or Split("valid", key("train", "only", sorted(left_out)), [e for _, e in held])
 
     trained = np.delete(np.frombuffer(digests, np.int64), list(left_out))
-    notes, warnings = [f"train: {len(trained):,} examples{_describe_skipped(readers['train'])}"], []
+    notes, warnings = [f"train: {len(trained):,} examples{describe_skipped(readers['train'])}"], []
     for split in (valid, *([given["test"]] if "test" in given else [])):
         own = np.fromiter(map(_digest, split), np.int64)
-        origin = _describe_skipped(readers[split.name]) if split.name in readers else ", held out of train"
+        origin = describe_skipped(readers[split.name]) if split.name in readers else ", held out of train"
         if not len(own):
             raise RequestError(f"data.{split.name} has no usable example{origin}: check its columns.")
         notes.append(f"{split.name}: {len(own):,} examples{origin}")
@@ -103,7 +104,7 @@ def survey(config: Config) -> Splits:
                 f"{repeated:,} of the {len(own):,} {split.name} examples are also in train, "
                 "so their figures will look better than the model is: remove the repeated rows."
             )
-    sample = [_shortened(example) for _, example in drawn[held_count:][: config.refit.corpus_cap]]
+    sample = [_shortened(example) for _, example in drawn[held_count:][:sample_size]]
     return Splits(train, valid, given.get("test"), sorted(labels) or None, sample, hashes, notes, warnings)
 
 
@@ -137,6 +138,9 @@ def _shortened(example: Example) -> Example:
     return dataclasses.replace(example, text=example.text[:_SAMPLE_TEXT_LIMIT]) if example.text else example
 
 
-def _describe_skipped(reader: Reader) -> str:
-    reasons = ", ".join(f"{count:,} with {reason}" for reason, count in reader.skipped.items())
-    return f" (rows skipped: {reasons})" if reasons else ""
+def describe_skipped(reader: Reader) -> str:
+    reasons = "; ".join(
+        f"{reason}: {count:,}, first at {Path(reader.skipped_at[reason][0]).name}"
+        for reason, count in reader.skipped.items()
+    )
+    return f" (rows skipped, {reasons})" if reasons else ""

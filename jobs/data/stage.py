@@ -9,7 +9,7 @@ from launcher.api import Job, JobError
 
 
 def read_data(job: Job) -> Splits:
-    splits = survey(job.config)
+    splits = survey(job.config, sample_size=job.config.refit.corpus_cap)
     before = job.recall("data") or splits.hashes
     if changed := [key for key, digest in splits.hashes.items() if before[key] != digest]:
         raise JobError(

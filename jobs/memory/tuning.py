@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from typing import Any
 
 import numpy as np
 import torch
@@ -33,8 +32,10 @@ class Activations:
         return int((room - self.fixed) / ((self.per_token + self.per_pair * longest) * _BACKWARD_MARGIN))
 
 
-def use_allocated_cpus(job: Job) -> None:
-    """torch and tokenizers would each start a thread for every core of the node."""
+def use_allocation(job: Job) -> None:
+    """Left alone, torch and tokenizers start a thread for every core of the node, and CUDA takes GPU 0."""
+    if job.device != "cpu":
+        torch.cuda.set_device(job.device)
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
 
@@ -116,11 +117,10 @@ def measure_activations(network: Network, *, recomputes: bool) -> Activations:
 def _saved_bytes(network: Network, length: int) -> int:
     saved: dict[int, int] = {}
 
-    def record(tensor: torch.Tensor) -> Any:
+    def record(tensor: torch.Tensor) -> None:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
         network.features(network.collate([network.example(length, seed=0)]))
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.model.parameters()}
     return sum(size for address, size in saved.items() if address not in weights)

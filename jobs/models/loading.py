@@ -121,7 +121,7 @@ def _load(
     for key, value in vars(config).copy().items():
         if dropout is not None and ("dropout" in key or key.endswith("drop")) and type(value) is float:
             setattr(config, key, dropout)
-    return _CLASSES[files.family].from_pretrained(
+    weights = _CLASSES[files.family].from_pretrained(
         files.folder,
         config=config,
         dtype=dtype,
@@ -130,6 +130,11 @@ def _load(
         trust_remote_code=trust,
         ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
     )
+    for module in weights.modules():
+        # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return weights
 
 
 def _quantization(quantize: str, dtype: torch.dtype) -> Any:

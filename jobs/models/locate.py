@@ -12,6 +12,9 @@ from launcher.api import MissingInput, RequestError
 
 Family = Literal["causal", "seq2seq", "classifier"]
 
+SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt",), "classifier": ("label",)}
+"""The examples that each family learns from."""
+
 LABELS_FILE = "labels.json"  # beside a classifier's adapter, which has no config.json to name its classes
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")

@@ -1,13 +1,16 @@
 """What is checked of any training job before it is queued. Nothing here imports torch."""
 
 import dataclasses
+import itertools
+from collections.abc import Collection
 
-from jobs.data.reading import fingerprint
-from jobs.data.splits import open_readers
-from jobs.models.locate import ModelFiles, locate
-from launcher.api import Config, JobSettings, Preflight, RequestError, setting
+from jobs.data.columns import Columns
+from jobs.data.examples import Example
+from jobs.data.limits import SAMPLE_ROWS
+from jobs.data.splits import describe_skipped, open_readers
+from jobs.models.locate import SHAPES, ModelFiles, locate
+from launcher.api import Config, JobSettings, Preflight, RequestError, setting, suggest
 
-_SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt",), "classifier": ("label",)}
 _NEEDS = {
     "causal": "a causal model, which learns from prompts and responses, text or messages",
     "seq2seq": "an encoder-decoder, which learns from prompts and responses",
@@ -20,6 +23,13 @@ class TrainingSettings(JobSettings):
     trust_remote_code: bool = setting(False, "Run the Python code that comes with a model.")
 
 
+@dataclasses.dataclass(frozen=True)
+class DataSample:
+    columns: Columns
+    examples: list[Example]
+    """The first of the training split."""
+
+
 def check_method(config: Config) -> None:
     if (config.gpus or 0) > 1 or config.nodes > 1:
         raise RequestError(
@@ -29,27 +39,45 @@ def check_method(config: Config) -> None:
         raise RequestError("Quantized weights cannot be trained, only adapted: add train.lora_rank=16.")
 
 
-def check_data(preflight: Preflight) -> tuple[str, str]:
-    """The shape of the examples, and the columns that give it."""
-    readers = open_readers(preflight.config.data)
+def check_data(preflight: Preflight) -> DataSample:
+    readers, first_rows = open_readers(preflight.config.data), {}
     for name, reader in readers.items():
-        preflight.inputs[f"data.{name}"] = fingerprint(reader.source, quick=True)
-    columns = readers["train"].columns
-    preflight.notes.append(
-        f"Reading {preflight.config.data.train or 'the built-in sample'}: {columns.describe()}"
-    )
-    return columns.shape, columns.describe()
+        preflight.inputs[f"data.{name}"] = reader.fingerprint(quick=True)
+        first_rows[name] = list(itertools.islice(reader, SAMPLE_ROWS))
+        source = getattr(preflight.config.data, name) or "the built-in sample"
+        count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
+        preflight.notes.append(
+            f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}"
+        )
+    if len(first_rows["train"]) < 2 and "valid" not in readers:
+        raise RequestError(
+            "data.train has one example, too few to train and validate: add rows, or data.valid."
+        )
+    if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen
+        classes = {example.label for example in first_rows["train"]}
+        for name, examples in first_rows.items():
+            check_labels(examples, classes, f"data.{name}", "data.train")
+        if classes != {None} and len(classes) < 2:
+            raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
+    return DataSample(readers["train"].columns, first_rows["train"])
 
 
-def check_model(preflight: Preflight, key: str, data: tuple[str, str]) -> ModelFiles:
+def check_labels(examples: list[Example], classes: Collection[str | None], key: str, owner: str) -> None:
+    if unknown := next((example.label for example in examples if example.label not in classes), None):
+        raise RequestError(
+            f"{key} has the label {unknown!r}, which {owner} does not: {suggest(unknown, map(str, classes))}"
+        )
+
+
+def check_model(preflight: Preflight, key: str, data: DataSample) -> ModelFiles:
     """Pin the model that the setting `job.KEY` names, and see that it suits the data."""
-    config, (shape, columns) = preflight.config, data
+    config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
     name, label = getattr(preflight.settings, key), f"job.{key}"
     if not name:
         raise RequestError(f"{label} is not set: name a model on the hub, or a folder.")
     files = locate(name, label, download=preflight.may_download)
     preflight.inputs[label] = files.pin
-    if shape not in _SHAPES[files.family]:
+    if shape not in SHAPES[files.family]:
         raise RequestError(
             f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them."
         )
@@ -65,7 +93,25 @@ def check_model(preflight: Preflight, key: str, data: tuple[str, str]) -> ModelF
         )
     if config.train.precision == "fp16" and files.overflows_fp16:
         raise RequestError(f"{label} is a T5, which overflows fp16: use train.precision=bf16 or fp32.")
+    if files.family == "causal" and _prompts_fill(data.examples, files, config.data.max_length):
+        raise RequestError(
+            f"The prompts alone fill data.max_length={config.data.max_length} tokens, which leaves no answer "
+            "to learn: raise it, or shorten them."
+        )
     return files
+
+
+def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -> bool:
+    prompts = [example.prompt or (example.texts()[0] if example.messages else "") for example in examples]
+    tokenizer_file = files.tokenizer_folder / "tokenizer.json"
+    # A token has at least a byte, so the tokenizer seldom has to be loaded.
+    if any(len(prompt.encode()) < max_length for prompt in prompts) or not tokenizer_file.is_file():
+        return False
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer.no_padding()
+    return all(len(tokenizer.encode(prompt[: 20 * max_length])) >= max_length for prompt in prompts)
 
 
 def check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:

@@ -8,7 +8,7 @@ from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
 from jobs.data.stage import read_data, tokenize_data
 from jobs.data.token_cache import Tokens
-from jobs.memory.tuning import tune_memory, use_allocated_cpus
+from jobs.memory.tuning import tune_memory, use_allocation
 from jobs.models.loading import Model, load_frozen, load_trainable, save
 from jobs.models.locate import ModelFiles, locate
 from jobs.models.precision import settle_precision
@@ -38,7 +38,7 @@ __all__ = [
     "tokenize_data",
     "train_and_save",
     "tune_memory",
-    "use_allocated_cpus",
+    "use_allocation",
 ]
 
 

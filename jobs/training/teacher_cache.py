@@ -42,6 +42,8 @@ def cache_teacher(
         # A resumed run uses the same share as before: cached and live features may differ in the last bit.
         wanted = decided.get(name, len(tokens))
         allowed = 2**63 if name in decided else room if is_repeated else 0
+        if allowed > 0 and wanted and not store.has_shard(wanted - 1):
+            job.log("teacher_cache", f"{name}: running the teacher on {wanted:,} examples")
         written = fill(teacher, tokens, store, limit, wanted, allowed, between_shards)
         room -= written
         decided[name] = len(store)

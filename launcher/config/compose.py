@@ -27,7 +27,7 @@ class Composed:
     cluster_was_named: bool
 
 
-def compose(words: list[str]) -> Composed:
+def compose(words: list[str], default_job: str | None = None) -> Composed:
     overrides = parse_overrides(words)
     choices = {group: str(overrides.pop(group)) for group in _GROUP_DEFAULTS if group in overrides}
     wanted_env = choices.pop("env", None)
@@ -40,6 +40,8 @@ def compose(words: list[str]) -> Composed:
         choices["env"], overrides = "current", _environment_without_file(wanted_env) | overrides
 
     from_files, chosen = _compose_files(choices)
+    if not chosen["job"] and default_job:
+        return compose([*words, f"job={default_job}"])
     if not chosen["job"]:
         raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
     defaults = dataclasses.asdict(Config())

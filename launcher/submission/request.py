@@ -1,5 +1,6 @@
 """A request: a config with its job found, its paths absolute and its inputs checked."""
 
+import copy
 import dataclasses
 import glob
 import hashlib
@@ -7,6 +8,7 @@ import json
 import os
 import re
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from launcher.catalog import JobCode, build_settings, find_job
@@ -46,14 +48,9 @@ def with_job_defaults(config: Config) -> Config:
     return dataclasses.replace(config, job=dataclasses.asdict(settings))
 
 
-def make_request(config: Config, *, may_download: bool) -> Request:
-    check_name(config.name)
-    code = find_job(config.job["name"])
-    module = code.load_for_submission()
-    settings = build_settings(module, config.job)
-    config = dataclasses.replace(
-        config, **{key: _copy(getattr(config, key)) for key in ("env", "data", "train")}
-    )
+def settle(config: Config, module: ModuleType | None) -> tuple[Config, Any]:
+    """A copy of the config with absolute paths and a complete `job.` section, and that section's dataclass."""
+    config, settings = copy.deepcopy(config), build_settings(module, config.job)
     _make_paths_absolute(config)
     _make_paths_absolute(settings, "job.")
     if config.env.conda and "/" in config.env.conda:
@@ -61,7 +58,14 @@ def make_request(config: Config, *, may_download: bool) -> Request:
     if config.debug:
         config.train.max_steps = min(config.train.max_steps or _DEBUG_STEPS, _DEBUG_STEPS)
     config.job = dataclasses.asdict(settings)
+    return config, settings
 
+
+def make_request(config: Config, *, may_download: bool) -> Request:
+    check_name(config.name)
+    code = find_job(config.job["name"])
+    module = code.load_for_submission()
+    config, settings = settle(config, module)
     identity = _identity(config, settings, code)
     preflight = Preflight(config, settings, may_download)
     if check := getattr(module, "check", None):
@@ -79,10 +83,6 @@ def check_name(name: str | None) -> None:
         )
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise RequestError(f"The name is too long for a folder: keep it within {_MAX_NAME_BYTES} bytes.")
-
-
-def _copy(section: Any) -> Any:
-    return dataclasses.replace(section)
 
 
 def _make_paths_absolute(section: Any, prefix: str = "") -> None:

@@ -1,0 +1,30 @@
+"""`retorta data`: show how a job will read its data."""
+
+import argparse
+import re
+
+from launcher.catalog import find_job
+from launcher.config.compose import compose
+from launcher.errors import RequestError
+from launcher.submission.request import settle
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "settings", nargs="*", metavar="FILE | key=value", help="FILE is short for data.train=FILE"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="print each example of the file, an object a line"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    words = [word if re.match(r"\+*[\w.]+=", word) else f"data.train={word}" for word in args.settings]
+    if sum(word.startswith("data.train=") for word in words) > 1:
+        raise RequestError("data shows one source: name a folder, or put the pattern in quotes.")
+    config = compose(words, default_job="finetune").config
+    module = find_job(config.job["name"]).load_for_submission()
+    if not (preview := getattr(module, "preview", None)):
+        raise RequestError(f"The job {config.job['name']} does not say how it reads data: use job=finetune.")
+    preview(*settle(config, module), args.json)
+    return 0

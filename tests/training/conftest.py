@@ -1,0 +1,60 @@
+import logging
+
+import pytest
+
+import tiny
+from launcher.config.compose import compose
+from launcher.errors import Stopped
+from launcher.runtime import supervisor, worker
+from launcher.runtime.job import Job
+from launcher.submission import freeze
+from launcher.submission.request import make_request
+from support import write_jsonl
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    return f"data.train={write_jsonl(tmp_path / 'labelled.jsonl', tiny.labelled_rows())}"
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch, models, labelled):
+    """Run an attempt in this process, which has paid for importing torch. `{kind}` stands for a tiny model."""
+    monkeypatch.chdir(tmp_path)
+
+    def attempt(*words, stop_at=None):
+        defaults = [
+            "device=cpu",
+            "cpus=1",
+            "train.max_steps=6",
+            "train.lr=3e-3",
+            "train.samples=0",
+            "refit.mode=never",
+        ]
+        if any("bert" in word for word in words):
+            defaults.append(labelled)
+        config = compose([*defaults, *(word.format_map(models) for word in words)]).config
+        request = make_request(config, may_download=True)
+        if not (run := freeze.locate(request)).exists():
+            freeze.create(request, run)
+        progress = Job.progress
+
+        def ask_to_stop(job, step, *args, **options):
+            if step == stop_at:
+                run.stop_file.touch()
+            return progress(job, step, *args, **options)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Job, "progress", ask_to_stop)
+            try:
+                with supervisor.attempt_in_process(run):
+                    worker.execute(run)
+            except Stopped:
+                assert stop_at is not None
+            else:
+                assert stop_at is None
+        return run.path
+
+    yield attempt
+    for handler in logging.getLogger("retorta").handlers:
+        handler.close()

@@ -1,0 +1,117 @@
+"""The loop's small decisions."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jobs.models.precision import choose_precision
+from jobs.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
+from jobs.training.cadence import plan_cadence
+from jobs.training.meter import advise
+from jobs.training.optimizer import Updater, lr_factor
+from launcher.api import Train
+
+
+@given(
+    st.lists(st.integers(1, 100), min_size=1),
+    st.integers(1, 300),
+    st.none() | st.integers(1, 5),
+    st.booleans(),
+)
+def test_a_cut_keeps_every_example_and_its_limit(sizes, tokens, examples, packed):
+    groups = cut(sizes, MicroBatchLimit(tokens, examples), packed=packed)
+    assert sorted(index for group in groups for index in group) == list(range(len(sizes)))
+    for group in groups:
+        lengths = [sizes[index] for index in group]
+        assert len(group) == 1 or (sum(lengths) if packed else max(lengths) * len(group)) <= tokens
+        assert len(group) <= (examples or len(sizes))
+
+
+@given(st.integers(20, 60), st.integers(1, 70), st.integers(0, 99))
+def test_each_epoch_has_every_example_once_in_a_new_order(count, batch_size, seed):
+    steps = steps_per_epoch(count, batch_size)
+    seen = [
+        index for step in range(1, 2 * steps + 1) for index in indices_of_step(step, count, batch_size, seed)
+    ]
+    assert sorted(seen[:count]) == sorted(seen[count:]) == list(range(count))
+    assert seen[:count] != seen[count:]
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
+def test_schedules_are_those_of_transformers_without_its_idle_first_step(schedule):
+    import transformers
+
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    name = "constant_with_warmup" if schedule == "constant" else schedule
+    (theirs,) = set(transformers.get_scheduler(name, optimizer, 10, 100).lr_lambdas)
+    ours = [lr_factor(step, 100, Train(schedule=schedule, warmup=0.1)) for step in range(1, 101)]
+    assert ours == pytest.approx([theirs(step) for step in (*range(1, 11), *range(10, 100))])
+
+
+@pytest.mark.parametrize("name", ["adamw", "adam", "sgd"])
+def test_updates_equal_plain_clipping_and_optimizers_and_skip_what_is_not_finite(name):
+    torch.manual_seed(0)
+    ours = torch.nn.Linear(5, 3)
+    theirs = copy.deepcopy(ours)
+    updater = Updater(list(ours.parameters()), Train(optimizer=name, weight_decay=0.1), torch.float32, print)
+    groups = [{"params": [theirs.weight], "weight_decay": 0.1}, {"params": [theirs.bias], "weight_decay": 0}]
+    plain = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}[name]
+    optimizer = plain(groups, lr=0.1, **({"momentum": 0.9} if name == "sgd" else {}))
+    for size in (float("nan"), 10.0, 0.01, float("inf"), 3.0):
+        inputs = torch.randn(4, 5)
+        for model in (ours, theirs):
+            (model(inputs).square().mean() * size).backward()
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+        assert updater.update(0.1).isfinite() == norm.isfinite()
+        if norm.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_fp16_lowers_its_loss_scale_after_an_overflow():
+    weight = torch.nn.Parameter(torch.ones(2, 2))
+    updater = Updater([weight], Train(), torch.float16, print)
+    before = updater.loss_scale().item()
+    weight.grad = torch.full_like(weight, torch.inf)
+    updater.update(0.1)
+    assert (updater.loss_scale().item(), weight.sum().item()) == (before / 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("capability", "overflows", "chosen"),
+    [
+        (None, False, "fp32"),
+        ((8, 0), True, "bf16"),
+        ((7, 5), False, "fp16"),
+        ((7, 5), True, "fp32"),
+        ((6, 1), False, "fp32"),
+    ],
+)
+def test_auto_precision(capability, overflows, chosen):
+    assert choose_precision(capability, overflows=overflows)[0] == chosen
+
+
+@pytest.mark.parametrize(
+    ("examples", "logging_steps", "save_steps"),
+    [(600, 5, 18), (3000, 10, 93), (9000, 20, 281), (50_000, 50, 500), (10**6, 100, 500)],
+)
+def test_cadence_follows_the_data(examples, logging_steps, save_steps):
+    cadence = plan_cadence(Train(), examples)
+    assert (cadence.logging_steps, cadence.save_steps) == (logging_steps, save_steps)
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [({"on_gpu": False}, "gpus=1"), ({"tokens_per_step": 300}, "train.batch_size"),
+     ({"tokens_per_example": 3000}, "data.max_length"), ({"parameters": 7 * 10**9}, "train.lora_rank")],
+)  # fmt: skip
+def test_a_slow_run_is_told_the_key_that_helps(change, key):
+    brisk = dict(
+        on_gpu=True, tokens_per_step=8000, tokens_per_example=200, parameters=10**8, recomputes=False
+    )
+    assert advise(**brisk) == []
+    assert [key in reason for reason in advise(**brisk | change)] == [True]

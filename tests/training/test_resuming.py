@@ -1,0 +1,90 @@
+"""A run that is stopped and continued ends with the weights of one that was not, bit for bit."""
+
+import os
+import signal
+
+import pytest
+
+import tiny
+from launcher.errors import JobError
+from support import events_of, wait_until, write_jsonl
+
+GPT2 = ("job=finetune", "job.model={gpt2}")
+DISTILL = ("job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}")
+
+
+def weights(run):
+    (file,) = (run / "model").glob("*.safetensors")
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (*GPT2, "train.batch_size=24"),  # so that it stops in one epoch and goes on into the next
+        (*GPT2, "train.precision=fp16"),
+        (*GPT2, "train.optimizer=sgd", "train.gradient_checkpointing=true"),
+        (*GPT2, "train.optimizer=adamw_8bit"),
+        (*GPT2, "train.optimizer=sgd_8bit"),
+        ("job=finetune", "job.model={llama}", "train.lora_rank=2", "train.precision=bf16"),
+        ("job=finetune", "job.model={llama}", "train.lora_rank=2", "train.quantize=4bit"),
+        ("job=finetune", "job.model={t5}"),
+        ("job=finetune", "job.model={bert}"),
+        (*DISTILL, "train.batch_size=24", "refit.mode=always"),
+    ],
+    ids=lambda words: " ".join(words[1:]),
+)
+def test_stopping_changes_nothing(train, words):
+    undisturbed = train(*words, "name=undisturbed")
+    train(*words, stop_at=3)
+    resumed = train(*words)
+    assert [event["step"] for event in events_of(resumed, "resumed")] == [3]
+    assert weights(resumed) == weights(undisturbed)
+
+
+def test_the_comparison_can_fail(train):
+    assert weights(train(*GPT2)) != weights(train(*GPT2, "seed=1"))
+
+
+@pytest.mark.parametrize("damage", ["cut short", "one bit"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage):
+    run = train(*GPT2, "train.save_steps=1", stop_at=4)
+    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-0000003", "step-0000004"]
+    file = run / "checkpoints/step-0000004/state.pt"
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content[:1000] if damage == "cut short" else content)
+    train(*GPT2)
+    assert [event["step"] for event in events_of(run, "resumed")] == [3]
+    assert weights(run) == weights(train(*GPT2, "name=undisturbed"))
+
+
+@pytest.mark.slow
+def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models):
+    words = (
+        "job=finetune",
+        f"job.model={models['gpt2']}",
+        "cpus=1",
+        "train.max_steps=120",
+        "train.save_steps=10",
+    )
+    process = retorta.start(*words, "name=killed")
+    wait_until(lambda: retorta.events("killed", "checkpoint"))
+    os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    for name in ("killed", "undisturbed"):
+        retorta(*words, f"name={name}")
+    assert retorta.events("killed", "resumed")
+    assert weights(retorta.folder / "runs/killed") == weights(retorta.folder / "runs/undisturbed")
+
+
+def test_changed_data_is_never_mixed_into_a_run(train, tmp_path):
+    from launcher.runs.folder import RunFolder
+    from launcher.runtime import worker
+
+    file = write_jsonl(tmp_path / "d.jsonl", tiny.sample_rows())
+    run = train(*GPT2, f"data.train={file}", stop_at=3)
+    write_jsonl(file, tiny.sample_rows()[1:])
+    with pytest.raises(JobError, match=r"data\.train changed"):
+        worker.execute(RunFolder(run))  # as when Slurm requeues it
+    assert train(*GPT2, f"data.train={file}") != run
