@@ -1,91 +1,147 @@
 """The GPU check that opens every attempt. A job that was given a GPU never falls back to the CPU."""
 
 import dataclasses
+import importlib.util
+import os
 from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.units import format_bytes
-from launcher.node.gpus import Readings, read_gpus
+from launcher.node.faults import Fault, describe_visible, find_fault, gpu_fault, gpu_warnings
+from launcher.node.gpus import most_free_first, read_environment, read_gpus
+from launcher.node.readings import Gpu, Readings
 
 
 @dataclasses.dataclass(frozen=True)
 class GpuCheck:
-    device: str
+    device: str  # `none` when there is a problem
     summary: str
     problem: str | None
     details: dict[str, Any]
 
 
 def check_gpus(config: Config) -> GpuCheck:
-    wants_cpu = config.device == "cpu" or config.gpus == 0
-    return judge(read_gpus(ask_torch=not wants_cpu), config.device, config.gpus)
-
-
-def judge(readings: Readings, device: str, gpus: int | None) -> GpuCheck:
-    """`gpus` is None where any GPU is welcome and none is needed, as on a laptop."""
-    needed = max(gpus or 0, readings.allocated or 0, device == "cuda")
-    problem = None
-    if device == "cpu" or gpus == 0:
-        chosen, summary = "cpu", "using the CPU, as asked"
+    readings = read_environment()
+    uses_bitsandbytes = bool(_quantize_settings(config)) or _has_8bit_optimizer(config)
+    if uses_bitsandbytes and importlib.util.find_spec("bitsandbytes") is None:
+        readings = dataclasses.replace(readings, bitsandbytes_error="it is not installed")
+    if not _wants_cpu(config):
         if readings.allocated:
-            summary += f"; {readings.allocated} allocated GPU(s) stay idle"
-    elif (fault := _find_fault(readings, needed)) is None:
-        best = max((gpu for gpu in readings.gpus if not gpu.error), key=lambda gpu: gpu.free_bytes)
-        chosen = f"cuda:{best.index}"
-        cards = "; ".join(
-            f"cuda:{gpu.index} {gpu.name}, {format_bytes(gpu.free_bytes)} free of {format_bytes(gpu.total_bytes)}"
-            for gpu in readings.gpus
-        )
-        summary = f"using {chosen} ({cards}; driver {readings.driver}, torch {readings.torch})"
-    elif needed:
-        chosen, summary = "none", f"{needed} GPU(s) needed; {_describe(readings)}"
-        which = "The allocated GPU" if readings.allocated else "The GPU that was asked for"
+            # Slurm's indices are in PCI order and CUDA's fastest first: on a mixed node, another job's GPU.
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+        readings = read_gpus(readings, _gpus_needed(config, readings), with_bitsandbytes=uses_bitsandbytes)
+    return judge(readings, config)
+
+
+def judge(readings: Readings, config: Config) -> GpuCheck:
+    needed = _gpus_needed(config, readings)
+    working = [gpu for gpu in most_free_first(readings.gpus) if gpu.works]
+    warnings = [warning for gpu in working for warning in gpu_warnings(gpu)]
+    if _has_8bit_optimizer(config) and (error := readings.bitsandbytes_error):
+        warnings.append(f"bitsandbytes does not work ({error}), so the optimizer's state will take 32 bits")
+
+    problem = None
+    if fault := find_fault(readings, needed):
+        is_allocated = readings.allocated and readings.allocated.count
+        which = "The allocated GPU" if is_allocated else "The GPU that was asked for"
         problem = f"{which} cannot be used: {fault}; or train on the CPU with device=cpu."
+    elif fault := _quantization_fault(readings, config):
+        problem = f"Weights cannot be quantized: {fault}."
+
+    if fault:
+        device, headline = "none", f"failed, by the {fault.owner}'s fault"
+    elif working:
+        device, headline = working[0].device, f"using {working[0].device}"
     else:
-        chosen = "cpu"
-        summary = (
-            f"using the CPU, though there is a GPU: {fault}"
-            if readings.driver_gpus
-            else "no GPU; using the CPU"
-        )
-    details = {"ok": problem is None, "device": chosen, "cause": problem, **dataclasses.asdict(readings)}
-    return GpuCheck(chosen, summary, problem, details)
+        device, headline = "cpu", _why_cpu(readings, config)
+    lines = [headline, *_describe(readings), *(f"warning: {warning}" for warning in warnings)]
+    details = {
+        "ok": fault is None,
+        "device": device,
+        "cause": problem,
+        "fault": fault.owner if fault else None,
+        "warnings": warnings,
+        **dataclasses.asdict(readings),
+    }
+    return GpuCheck(device, "\n  ".join(lines), problem, details)
 
 
-def _find_fault(readings: Readings, needed: int) -> str | None:
-    """Why there are not `needed` working GPUs, and at least one, with the fix."""
-    working = [gpu for gpu in readings.gpus if not gpu.error]
-    if len(working) >= max(needed, 1):
+def _wants_cpu(config: Config) -> bool:
+    return config.device == "cpu" or config.gpus == 0
+
+
+def _gpus_needed(config: Config, readings: Readings) -> int:
+    """0 also where a GPU is welcome but none was asked for, as on a laptop."""
+    allocated = readings.allocated.count if readings.allocated else 0
+    return 0 if _wants_cpu(config) else max(config.gpus or 0, allocated, int(config.device == "cuda"))
+
+
+def _has_8bit_optimizer(config: Config) -> bool:
+    return config.train.optimizer.endswith("_8bit")
+
+
+def _quantize_settings(config: Config) -> list[str]:
+    settings = {
+        "train.quantize": config.train.quantize,
+        "job.teacher_quantize": config.job.get("teacher_quantize", "none"),
+    }
+    return [key for key, value in settings.items() if value != "none"]
+
+
+def _quantization_fault(readings: Readings, config: Config) -> Fault | None:
+    keys = _quantize_settings(config)
+    if not keys or not readings.bitsandbytes_error:
         return None
-    if readings.allocated == 0:
-        return "Slurm gave this job no GPU, so ask for one with gpus=1"
-    if readings.torch_cuda is None:
-        return f"torch {readings.torch} is a CPU build, so install a CUDA build in the job's environment"
-    if readings.driver_cuda is None:
-        return f"the NVIDIA driver does not answer ({readings.driver_error}), so try a node that has one"
-    if _major(readings.torch_cuda) > _major(readings.driver_cuda):
-        return (
-            f"torch is built for CUDA {readings.torch_cuda} and driver {readings.driver} goes up to "
-            f"{readings.driver_cuda}, so install a torch built for CUDA {_major(readings.driver_cuda)}"
-        )
-    if broken := [gpu for gpu in readings.gpus if gpu.error]:
-        return f"a test kernel on cuda:{broken[0].index} gave {broken[0].error}, so try another GPU or node"
-    if readings.visible_devices in ("", "-1", "NoDevFiles"):
-        return "CUDA_VISIBLE_DEVICES hides every GPU, so do not set it yourself"
-    detail = f" ({readings.torch_warning})" if readings.torch_warning else ""
+    without = " ".join(f"{key}=none" for key in keys)
+    fix = f"install a bitsandbytes that suits this torch, or set {without}"
+    return Fault("environment", f"bitsandbytes does not work ({readings.bitsandbytes_error})", fix)
+
+
+def _why_cpu(readings: Readings, config: Config) -> str:
+    if _wants_cpu(config):
+        idle = readings.allocated.count if readings.allocated else 0
+        return "using the CPU, as asked" + (f"; {idle} allocated GPU(s) stay idle" if idle else "")
+    driver = readings.driver
+    if readings.allocated or driver.cards or (driver.error and driver.is_installed):
+        return f"using the CPU: {find_fault(readings, 1)}"
+    return "no GPU; using the CPU"
+
+
+def _describe(readings: Readings) -> list[str]:
+    driver, torch = readings.driver, readings.torch
+    if not driver.version and not torch.version:
+        return []
+    views = [f"Slurm allocated {readings.allocated.count}"] if readings.allocated else []
+    views.append(describe_visible(readings))
+    if driver.version:
+        views.append(f"driver {driver.version} (CUDA {driver.cuda or 'unknown'}) sees {len(driver.cards)}")
+    else:
+        views.append(f"no driver answers ({driver.error})")
+    if torch.version:
+        views.append(f"torch {torch.version} (CUDA {torch.cuda or 'none'}) sees {len(readings.gpus)}")
+    lines = [
+        f"{gpu.device} {gpu.name}: {_availability(gpu, readings)}, {_memory(gpu.free_bytes, gpu.total_bytes)}"
+        for gpu in readings.gpus
+    ]
+    lines += [
+        f"GPU {card.index} {card.name}: {card.error or 'not seen by torch'}, "
+        + _memory(card.free_bytes, card.total_bytes)
+        for card in driver.cards
+        if not any(gpu.card == card for gpu in readings.gpus)
+    ]
+    return ["; ".join(views), *lines]
+
+
+def _availability(gpu: Gpu, readings: Readings) -> str:
+    return "available" if gpu.works else "unusable" if gpu_fault(gpu, readings) else "not tried"
+
+
+def _memory(free: int | None, total: int | None) -> str:
+    if total is None:
+        return "memory unknown"
+    # NVML and CUDA differ on whether the driver's own reserve is part of the total.
     return (
-        f"torch sees {len(working)} GPU(s) and the driver {readings.driver_gpus}{detail}, so try another node"
+        format_bytes(total)
+        if free is None
+        else f"{format_bytes(min(free, total))} free of {format_bytes(total)}"
     )
-
-
-def _describe(readings: Readings) -> str:
-    allocated = "" if readings.allocated is None else f"Slurm allocated {readings.allocated}, "
-    visible = "unset" if readings.visible_devices is None else repr(readings.visible_devices)
-    return (
-        f"{allocated}CUDA_VISIBLE_DEVICES is {visible}, the driver sees {readings.driver_gpus}, "
-        f"torch {readings.torch} sees {len(readings.gpus)}"
-    )
-
-
-def _major(version: str) -> int:
-    return int(version.partition(".")[0])

@@ -1,94 +1,90 @@
-"""What Slurm, the driver and torch each say about this node's GPUs."""
+"""Taking the GPU readings, in an order that touches no GPU which the job will not use."""
 
 import contextlib
-import dataclasses
-import importlib
 import os
-import warnings
-from typing import Any
+from dataclasses import replace
 
-import pynvml
+from launcher.node import allocation, cuda, nvml
+from launcher.node.faults import gpu_fault
+from launcher.node.matching import find_card, reaches_outside_allocation
+from launcher.node.probe import Probe, ProbeError
+from launcher.node.readings import Driver, Gpu, Readings, Torch
 
-
-@dataclasses.dataclass(frozen=True)
-class Gpu:
-    """A GPU as torch sees it. `error` is what a real kernel on it raised."""
-
-    index: int
-    name: str = "unknown"
-    total_bytes: int = 0
-    free_bytes: int = 0
-    error: str | None = None
+CALL_LIMIT_S = 60.0  # without persistence mode, a healthy driver takes seconds to wake each card
+IMPORT_LIMIT_S = 600.0  # torch is gigabytes, often on a cold network file system
 
 
-@dataclasses.dataclass(frozen=True)
-class Readings:
-    allocated: int | None = None  # None outside Slurm
-    visible_devices: str | None = None
-    driver: str | None = None
-    driver_cuda: str | None = None
-    driver_error: str | None = None
-    driver_gpus: int = 0
-    torch: str | None = None  # None when it was not asked
-    torch_cuda: str | None = None
-    torch_warning: str | None = None
-    gpus: tuple[Gpu, ...] = ()
+def read_environment() -> Readings:
+    return Readings(allocation.gpus(os.environ), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def read_gpus(*, ask_torch: bool) -> Readings:
-    return Readings(
-        allocated=_allocated(),
-        visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"),
-        **_ask_driver(),
-        **(_ask_torch() if ask_torch else {}),
-    )
+def read_gpus(readings: Readings, needed: int, *, with_bitsandbytes: bool) -> Readings:
+    """Add what the driver and torch say. With `needed` at 0, one GPU is looked for all the same."""
+    if readings.allocated and readings.allocated.count < max(needed, 1):
+        return readings  # without device cgroups, what such a job can see is other people's
+    with contextlib.closing(Probe()) as probe:
+        readings = replace(readings, driver=_ask_driver(probe))
+        is_worth_asking_torch = needed or readings.driver.cards
+        if not probe.is_open or not is_worth_asking_torch or reaches_outside_allocation(readings):
+            return readings
+        readings = _ask_torch(probe, readings)
+        if reaches_outside_allocation(readings):
+            return readings
+        readings = _try_kernels(probe, readings, max(needed, 1))
+        working = [gpu for gpu in most_free_first(readings.gpus) if gpu.works]
+        if with_bitsandbytes and working and probe.is_open:
+            readings = replace(readings, bitsandbytes_error=_try_bitsandbytes(probe, working[0]))
+    return readings
 
 
-def _allocated() -> int | None:
-    if "SLURM_JOB_ID" not in os.environ:
-        return None
-    if (count := os.environ.get("SLURM_GPUS_ON_NODE", "")).isdigit():
-        return int(count)
-    indices = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS")  # before Slurm 21.08
-    return len(indices.split(",")) if indices else 0
+def most_free_first(gpus: tuple[Gpu, ...]) -> list[Gpu]:
+    return sorted(gpus, key=lambda gpu: -(gpu.free_bytes or 0))
 
 
-def _ask_driver() -> dict[str, Any]:
+def _ask_driver(probe: Probe) -> Driver:
     try:
-        pynvml.nvmlInit()
-        cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        return {
-            "driver": pynvml.nvmlSystemGetDriverVersion(),
-            "driver_cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
-            "driver_gpus": pynvml.nvmlDeviceGetCount(),
-        }
-    except pynvml.NVMLError as error:
-        return {"driver_error": str(error)}
-    finally:
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
+        return probe.call(nvml.read_driver, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return Driver(error=str(error))
 
 
-def _ask_torch() -> dict[str, Any]:
-    torch = importlib.import_module("torch")  # by name: only a worker may load it
-    # Without device cgroups, a job that was given no GPU can still see other people's.
-    may_look = _allocated() != 0
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        count = torch.cuda.device_count() if may_look and torch.cuda.is_available() else 0
-    return {
-        "torch": str(torch.__version__),
-        "torch_cuda": torch.version.cuda,
-        "torch_warning": str(caught[0].message).partition("\n")[0] if caught else None,
-        "gpus": tuple(_try_gpu(torch, index) for index in range(count)),
-    }
-
-
-def _try_gpu(torch: Any, index: int) -> Gpu:
+def _ask_torch(probe: Probe, readings: Readings) -> Readings:
     try:
-        ones = torch.ones(64, 64, device=f"cuda:{index}")
-        is_right = (ones @ ones).sum().item() == 64**3
-        free, total = torch.cuda.mem_get_info(index)
-        return Gpu(index, torch.cuda.get_device_name(index), total, free, None if is_right else "a wrong sum")
-    except RuntimeError as error:
-        return Gpu(index, error=str(error).partition("\n")[0])
+        torch = probe.call(cuda.load_torch, limit_s=IMPORT_LIMIT_S)
+    except ProbeError as error:
+        return replace(readings, torch=Torch(import_error=str(error)))
+    try:
+        listed = probe.call(cuda.list_gpus, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return replace(readings, torch=replace(torch, cuda_error=str(error)))
+    gpus = []
+    for gpu in listed:
+        card = find_card(gpu.uuid, readings.visible_devices, readings.driver.cards)
+        gpus.append(replace(gpu, card=card, free_bytes=card.free_bytes if card else None))
+    return replace(readings, torch=torch, gpus=tuple(gpus))
+
+
+def _try_kernels(probe: Probe, readings: Readings, wanted: int) -> Readings:
+    gpus = list(readings.gpus)
+    for gpu in most_free_first(readings.gpus):
+        if probe.is_open and sum(other.works for other in gpus) < wanted and not gpu_fault(gpu, readings):
+            gpus[gpu.index] = _try_kernel(probe, gpu)
+    return replace(readings, gpus=tuple(gpus))
+
+
+def _try_kernel(probe: Probe, gpu: Gpu) -> Gpu:
+    try:
+        free = probe.call(cuda.run_kernel, gpu.device, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return replace(gpu, was_tried=True, kernel_error=str(error))
+    # NVML's figure is from before any context, and so compares fairly with the GPUs that were not tried.
+    return replace(gpu, was_tried=True, free_bytes=free if gpu.free_bytes is None else gpu.free_bytes)
+
+
+def _try_bitsandbytes(probe: Probe, gpu: Gpu) -> str | None:
+    try:
+        probe.call(cuda.load_bitsandbytes, limit_s=IMPORT_LIMIT_S)
+        probe.call(cuda.run_bitsandbytes, gpu.device, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return str(error)
+    return None

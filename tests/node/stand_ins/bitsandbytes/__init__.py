@@ -1,0 +1,1 @@
+"""A stand-in for bitsandbytes, whose import succeeds even where its calls fail."""
