@@ -28,16 +28,10 @@ class Settings(TrainingSettings):
     student_layers: int | None = setting(
         None, "Cut the student from the teacher, keeping this many layers.", at_least=1
     )
-    loss: str = setting(
-        "kl", "How the student's outputs are compared.", choices=("kl", "reverse_kl", "jsd", "mse")
-    )
+    loss: str = setting("kl", "How the student's outputs are compared.", choices=("kl", "reverse_kl", "jsd", "mse"))
     temperature: float = setting(2.0, "Softens both distributions; `mse` has none.", above=0)
-    alpha: float = setting(
-        0.5, "The teacher's share of the loss; the labels have the rest.", at_least=0, at_most=1
-    )
-    teacher_quantize: str = setting(
-        "none", "Storage of the teacher's weights.", choices=("none", "8bit", "4bit")
-    )
+    alpha: float = setting(0.5, "The teacher's share of the loss; the labels have the rest.", at_least=0, at_most=1)
+    teacher_quantize: str = setting("none", "Storage of the teacher's weights.", choices=("none", "8bit", "4bit"))
     teacher_cache: str = setting(
         "20G",
         "Disk for all teachers' cached outputs; 0 turns it off.",
@@ -55,9 +49,7 @@ def check(preflight: Preflight) -> None:
     if layers and layers > (teacher.layers or 0):
         raise RequestError(f"The teacher has {teacher.layers} layers: keep fewer with job.student_layers=.")
     if teacher.family != student.family:
-        raise RequestError(
-            f"The teacher is {teacher.family} and the student {student.family}: choose two of a kind."
-        )
+        raise RequestError(f"The teacher is {teacher.family} and the student {student.family}: choose two of a kind.")
     if teacher.family == "classifier" and not teacher.labels:
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
     if teacher.labels:

@@ -32,9 +32,7 @@ def run(job: Job) -> None:
     splits = stages.read_data(job)
     files = stages.pinned_model(job, "model")
     # A classifier that is trained further keeps its classes, and their order.
-    labels = (
-        files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
-    )
+    labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
     model = stages.load_trainable(job, files, stages.settle_precision(job, files), labels)
 
     limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)

@@ -78,9 +78,7 @@ def build_settings(module: ModuleType | None, values: dict[str, Any]) -> Any:
     """The `job.` section as the job's `Settings`, or else as a dataclass with whatever keys it has."""
     if schema := getattr(module, "Settings", None):
         if not (dataclasses.is_dataclass(schema) and issubclass(schema, JobSettings)):  # type: ignore[arg-type]
-            raise RequestError(
-                "A job's `Settings` must be a dataclass that extends launcher.api.JobSettings."
-            )
+            raise RequestError("A job's `Settings` must be a dataclass that extends launcher.api.JobSettings.")
         return build(schema, values, "job.")  # type: ignore[arg-type]
     common = {field.name for field in dataclasses.fields(JobSettings)}
     own = {key: _guess_type(value) for key, value in values.items() if key not in common}

@@ -11,7 +11,7 @@ import sys
 from launcher.locations import forget_working_folder
 
 
-def main() -> int:
+def main() -> None:
     forget_working_folder()
     from launcher.backends import slurm
     from launcher.config.stored import load_config
@@ -29,10 +29,8 @@ def main() -> int:
             freeze.create(request, run)
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)
-        return 2
-    print(
-        *request.notes, f"The run is {run.name}, and its log goes on in {run.log_file}", sep="\n", flush=True
-    )
+        sys.exit(2)
+    print(*request.notes, f"The run is {run.name}, and its log goes on in {run.log_file}", sep="\n", flush=True)
     with run.log_file.open("ab") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
@@ -41,4 +39,4 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -38,9 +38,7 @@ def sandbox():
     # Saving takes longer than the sandbox's five seconds when both cores are busy.
     subprocess.run([tool, "up", folder, "--set", "KillWait=30"], check=True)
     try:
-        shown = subprocess.check_output(
-            ["bash", "-c", 'eval "$("$0" env "$1")"; env -0', tool, folder], text=True
-        )
+        shown = subprocess.check_output(["bash", "-c", 'eval "$("$0" env "$1")"; env -0', tool, folder], text=True)
         variables = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
         yield {name: variables[name] for name in ("SLURM_CONF", "MODULEPATH", "BASH_ENV")}
     finally:

@@ -73,16 +73,12 @@ class Retorta:
 
     def call(self, *command):
         words = list(map(str, command))
-        return subprocess.run(
-            words, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=900
-        )
+        return subprocess.run(words, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=900)
 
     def start(self, *words, **options):
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
         command = [*self.command, *map(str, words)]
-        return subprocess.Popen(
-            command, cwd=self.folder, env=self.environment, start_new_session=True, **options
-        )
+        return subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True, **options)
 
     def refuses(self, *words):
         """The one sentence of a refusal, which leaves no run behind."""

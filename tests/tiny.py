@@ -9,28 +9,29 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
 CLASSES = ["en", "pt"]
-_DECODER = dict(
-    hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2, head_dim=8
-)
+_DECODER = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
+_DECODER["num_hidden_layers"] = 2
 _ENCODER = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_hidden_layers=2)
+_T5 = dict(d_model=32, d_kv=8, d_ff=48, num_heads=4, num_layers=2, decoder_start_token_id=0)
+_BART = dict(d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48, decoder_ffn_dim=48)
 
 # kind: (model type, family, config)
 KINDS = {
     "gpt2": ("gpt2", "causal", dict(n_embd=32, n_head=4, n_layer=2)),
     "gpt2-teacher": ("gpt2", "causal", dict(n_embd=48, n_head=4, n_layer=4, vocab_size=448)),
-    "llama": ("llama", "causal", _DECODER | dict(num_hidden_layers=2, attention_dropout=0.1)),
-    "capped": ("gemma2", "causal", _DECODER | dict(num_hidden_layers=2, final_logit_softcapping=0.5)),
-    "scaled": ("granite", "causal", _DECODER | dict(num_hidden_layers=2, logits_scaling=4.0)),
-    "multiplied": ("cohere", "causal", _DECODER | dict(num_hidden_layers=2, logit_scale=0.25)),
-    "windowed": ("mistral", "causal", _DECODER | dict(num_hidden_layers=2, sliding_window=12)),
-    "convolved": ("lfm2", "causal", _DECODER | dict(num_hidden_layers=2, layer_types=["conv", "full_attention"])),
-    "t5": ("t5", "seq2seq", dict(d_model=32, d_kv=8, d_ff=48, num_heads=4, num_layers=2, decoder_start_token_id=0)),
-    "t5-teacher": ("t5", "seq2seq", dict(d_model=48, d_kv=8, d_ff=48, num_heads=4, num_layers=3, decoder_start_token_id=0)),
-    "bart": ("bart", "seq2seq", dict(d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48, decoder_ffn_dim=48, decoder_start_token_id=1)),
+    "llama": ("llama", "causal", _DECODER | dict(attention_dropout=0.1)),
+    "capped": ("gemma2", "causal", _DECODER | dict(final_logit_softcapping=0.5)),
+    "scaled": ("granite", "causal", _DECODER | dict(logits_scaling=4.0)),
+    "multiplied": ("cohere", "causal", _DECODER | dict(logit_scale=0.25)),
+    "windowed": ("mistral", "causal", _DECODER | dict(sliding_window=12)),
+    "convolved": ("lfm2", "causal", _DECODER | dict(layer_types=["conv", "full_attention"])),
+    "t5": ("t5", "seq2seq", _T5),
+    "t5-teacher": ("t5", "seq2seq", _T5 | dict(d_model=48, num_layers=3)),
+    "bart": ("bart", "seq2seq", _BART | dict(decoder_start_token_id=1)),
     "bert": ("bert", "encoder", _ENCODER),
     "bert-teacher": ("bert", "classifier", _ENCODER | dict(num_hidden_layers=3, id2label=dict(enumerate(CLASSES)))),
     "roberta": ("roberta", "encoder", _ENCODER | dict(max_position_embeddings=514)),
-}  # fmt: skip
+}
 
 
 def sample_rows():
@@ -59,9 +60,7 @@ def make_tokenizer(family="causal", size=400, chat_template=None):
     backend.train_from_iterator([text for row in sample_rows() for text in row.values()], trainer)
     if family != "causal":
         single = "$A <end>" if family == "seq2seq" else "<start> $A <end>"
-        backend.post_processor = processors.TemplateProcessing(
-            single, special_tokens=[("<end>", 1), ("<start>", 2)]
-        )
+        backend.post_processor = processors.TemplateProcessing(single, special_tokens=[("<end>", 1), ("<start>", 2)])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<end>", pad_token="<pad>", chat_template=chat_template
     )

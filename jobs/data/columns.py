@@ -131,21 +131,17 @@ def _usual_shape(usual: dict[str, list[str]]) -> Shape | None:
 def _only(candidates: list[str], role: str, header: Sequence[str], file: object) -> str:
     if not candidates:
         raise RequestError(
-            f"{file} has no column with a usual name for the {role}: "
-            f"set data.{role} to one of {_listed(header)}."
+            f"{file} has no column with a usual name for the {role}: set data.{role} to one of {_listed(header)}."
         )
     if len(set(candidates)) > 1:
         raise RequestError(
-            f"{file} has several columns that could be the {role} ({_listed(candidates)}): "
-            f"choose one with data.{role}."
+            f"{file} has several columns that could be the {role} ({_listed(candidates)}): choose one with data.{role}."
         )
     return _find(candidates[0], header, f"data.{role}", file)
 
 
 def _find(name: str, header: Sequence[str], key: str, file: object) -> str:
-    matches = [each for each in header if each == name] or [
-        each for each in header if fold(each) == fold(name)
-    ]
+    matches = [each for each in header if each == name] or [each for each in header if fold(each) == fold(name)]
     if len(matches) > 1:
         raise RequestError(f"{file} has {len(matches)} columns named {name}: rename all but one.")
     if not matches:

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os.path
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -115,9 +116,7 @@ class Encoder:
     def _class_of(self, example: Example) -> int:
         if example.label not in self._classes:
             known = ", ".join(list(self._classes)[:20])
-            raise RequestError(
-                f"The label {example.label!r} is not among the classes ({known}): mend its rows."
-            )
+            raise RequestError(f"The label {example.label!r} is not among the classes ({known}): mend its rows.")
         return self._classes[example.label]
 
     def _pair(self, inputs: list[int], targets: list[int]) -> Encoded:
@@ -147,9 +146,7 @@ class Encoder:
     def _render_chat(self, messages: list[Message]) -> tuple[str, list[Span]]:
         def render(turns: list[Message], *, prompting: bool) -> str:
             try:
-                return str(
-                    self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting)
-                )
+                return str(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=prompting))
             except jinja2.TemplateError as error:
                 raise RequestError(f"The model's chat template refuses a row ({error}): mend it.") from None
 
@@ -172,9 +169,9 @@ class Encoder:
         prefix = next((i for i in range(len(ids)) if encoding.token_to_chars(i) is not None), 0)
         written = range(prefix, len(ids))
 
-        def edge(side: int, token: int) -> float:
+        def edge(side: int, token: int) -> int:
             chars = encoding.token_to_chars(token)
-            return chars[side] if chars else float("inf")
+            return chars[side] if chars else sys.maxsize
 
         ranges = []
         for start, end in spans:
@@ -194,9 +191,5 @@ class Encoder:
             labels[first:last] = tokens[first:last]
         room = self.max_length
         if self._widths is not None and self._max_width:
-            room = min(
-                room, int(np.searchsorted(self._widths[tokens].cumsum(), self._max_width, side="right"))
-            )
-        return Encoded(
-            tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room, full_length=len(tokens)
-        )
+            room = min(room, int(np.searchsorted(self._widths[tokens].cumsum(), self._max_width, side="right")))
+        return Encoded(tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room, full_length=len(tokens))

@@ -19,9 +19,7 @@ _ADDRESS = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+
 def fetch_files(source: str, key: str) -> list[Path]:
     address = _ADDRESS.fullmatch(source.removeprefix("hf://datasets/"))
     if not address:
-        raise RequestError(
-            f"{key}={source} is not a data set's address: write hf://datasets/OWNER/NAME/FILE."
-        )
+        raise RequestError(f"{key}={source} is not a data set's address: write hf://datasets/OWNER/NAME/FILE.")
     repo, revision = address["repo"], unquote(address["revision"] or "main")
 
     def download(names: list[str], *, cached_only: bool) -> list[Path]:
@@ -43,9 +41,7 @@ def fetch_files(source: str, key: str) -> list[Path]:
             names = hub.HfApi().list_repo_files(repo, repo_type="dataset", revision=revision)
             return download(names, cached_only=False)
     except errors.GatedRepoError:
-        raise RequestError(
-            f"{key}={source} is gated: accept its terms on the hub, then run `hf auth login`."
-        ) from None
+        raise RequestError(f"{key}={source} is gated: accept its terms on the hub, then run `hf auth login`.") from None
     except errors.RevisionNotFoundError:
         raise RequestError(f"{key}={source}: the data set has no revision {revision}; check it.") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -35,15 +35,11 @@ def show_data(config: Config, model: str, key: str, trust_remote_code: bool, *, 
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     splits = survey(config, sample_size=_ENCODED_EXAMPLES)
     for name, reader in readers.items():
-        console.print(
-            f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.columns.describe()}"
-        )
+        console.print(f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.columns.describe()}")
     console.print(*splits.notes, *(f"warning: {warning}" for warning in splits.warnings), sep="\n")
     if splits.labels:
         counts = Counter(example.label for example in splits.sample).most_common(_SHOWN_CLASSES)
-        console.print(
-            f"{len(splits.labels)} classes: " + ", ".join(f"{label} ({n:,})" for label, n in counts)
-        )
+        console.print(f"{len(splits.labels)} classes: " + ", ".join(f"{label} ({n:,})" for label, n in counts))
 
     files = locate(model, key, download=False)
     if readers["train"].columns.shape not in SHAPES[files.family]:
@@ -52,24 +48,16 @@ def show_data(config: Config, model: str, key: str, trust_remote_code: bool, *, 
     tokenizer = load_tokenizer(files, trust_remote_code=trust_remote_code)
     encoder = Encoder(tokenizer, files.family, config.data.max_length, splits.labels)
     encoded = encoder.encode(splits.sample)
-    kept = [
-        (example, tokens)
-        for example, tokens in zip(splits.sample, encoded, strict=True)
-        if tokens.target_count
-    ]
+    kept = [(example, tokens) for example, tokens in zip(splits.sample, encoded, strict=True) if tokens.target_count]
     scope = "a sample of " if len(encoded) == _ENCODED_EXAMPLES else ""
-    console.print(
-        f"\nTokens of {scope}{len(encoded):,} training examples, for {files.name}, before any refit:"
-    )
+    console.print(f"\nTokens of {scope}{len(encoded):,} training examples, for {files.name}, before any refit:")
     console.print(*_histogram([tokens.full_length for tokens in encoded]), sep="\n")
     console.print(
         f"At data.max_length={encoder.max_length}: {sum(tokens.truncated for _, tokens in kept):,} truncated, "
         f"{len(encoded) - len(kept):,} dropped with nothing left to learn."
     )
     if kept:
-        console.print(
-            "\nAn example, with the trained part between ⟦ and ⟧:", _highlight(encoder, *kept[0]), sep="\n"
-        )
+        console.print("\nAn example, with the trained part between ⟦ and ⟧:", _highlight(encoder, *kept[0]), sep="\n")
 
 
 def _histogram(lengths: list[int]) -> list[str]:

@@ -21,9 +21,7 @@ def find_files(source: str, key: str) -> list[Path]:
     if path.is_dir():
         return _in_folder(path, key)
     if path.exists():
-        raise RequestError(
-            f"{key}={source} is a pipe or a device, which is read only once: save it to a file."
-        )
+        raise RequestError(f"{key}={source} is a pipe or a device, which is read only once: save it to a file.")
     if source.startswith("hf://") or _is_hub_name(source):
         from jobs.data.hub import fetch_files  # its library is slow to import
 

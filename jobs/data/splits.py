@@ -108,9 +108,7 @@ def survey(config: Config, sample_size: int) -> Splits:
     return Splits(train, valid, given.get("test"), sorted(labels) or None, sample, hashes, notes, warnings)
 
 
-def _draw(
-    reader: Reader, count: int, seed: int
-) -> tuple[list[tuple[int, Example]], "array[int]", Counter[str]]:
+def _draw(reader: Reader, count: int, seed: int) -> tuple[list[tuple[int, Example]], "array[int]", Counter[str]]:
     """A uniform sample in random order, with each example's index; a digest of every example; the labels."""
     draw, digests, labels = random.Random(seed).random, array("q"), Counter[str]()
     best: list[tuple[float, int, Example]] = []
@@ -119,9 +117,7 @@ def _draw(
         if example.label is not None:
             labels[example.label] += 1
             if len(labels) > MAX_CLASSES:
-                raise RequestError(
-                    f"There are over {MAX_CLASSES:,} classes: check that data.label names them."
-                )
+                raise RequestError(f"There are over {MAX_CLASSES:,} classes: check that data.label names them.")
         priority = draw()
         if len(best) < count:
             heapq.heappush(best, (priority, index, example))

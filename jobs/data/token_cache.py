@@ -64,9 +64,7 @@ def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:
 def _write(folder: Path, examples: Iterable[Example], encoder: Encoder) -> None:
     counts, ends = Counts(), np.zeros((1, 2), np.int64)
     with ExitStack() as stack:
-        files = {
-            name: stack.enter_context((folder / name).open("wb")) for name in ("inputs", "targets", "ends")
-        }
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in ("inputs", "targets", "ends")}
         files["ends"].write(ends.tobytes())
         for batch in _batches(examples):
             encoded = encoder.encode(batch)

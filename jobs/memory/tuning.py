@@ -58,11 +58,7 @@ def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> Micro
         train.gradient_checkpointing or (train.gradient_checkpointing is None and before.get("recomputes"))
     )
     activations = measure_activations(network, recomputes=recomputes)
-    if (
-        activations.tokens_within(room, longest) < longest
-        and train.gradient_checkpointing is None
-        and not recomputes
-    ):
+    if activations.tokens_within(room, longest) < longest and train.gradient_checkpointing is None and not recomputes:
         recomputes = network.model.supports_gradient_checkpointing
         activations = measure_activations(network, recomputes=recomputes)
     # The reserve is for comfort: a run that needs it still gets its chance.

@@ -41,9 +41,7 @@ class Head:
     def logits(self, features: Tensor) -> Tensor:
         return self.finish(self._project(features, self._weight()))
 
-    def backward(
-        self, features: Tensor, loss_of: Callable[[Tensor, slice], Tensor], factor: Tensor
-    ) -> Tensor:
+    def backward(self, features: Tensor, loss_of: Callable[[Tensor, slice], Tensor], factor: Tensor) -> Tensor:
         """Return the sum of `loss_of(logits, rows)` over the chunks, and backpropagate `factor` times it."""
         weight, plain = self._weight(), features.detach()
         feature_grad, losses = torch.empty_like(plain), []

@@ -49,9 +49,7 @@ def load_trainable(
     train = job.config.train
     torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
     # Under LoRA the base is frozen, so it needs no fp32 copy.
-    weights = _load(
-        job, files, dtype if train.lora_rank else torch.float32, train.quantize, labels, train.dropout
-    )
+    weights = _load(job, files, dtype if train.lora_rank else torch.float32, train.quantize, labels, train.dropout)
     if layers:
         keep_layers(weights, layers)
     if not train.lora_rank:
@@ -144,9 +142,7 @@ def _quantization(quantize: str, dtype: torch.dtype) -> Any:
         raise JobError(f"Quantized weights need bitsandbytes, which does not load ({error}): install it.")
     if quantize == "8bit":
         return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
+    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
@@ -167,15 +163,11 @@ def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
     return adapter
 
 
-def _assemble(
-    job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, labels: list[str] | None
-) -> Model:
+def _assemble(job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, labels: list[str] | None) -> Model:
     network = Network(weights, files.family, dtype, job.config.data.max_length)
     if job.config.train.compile:
         compile_layers(weights)
-    return Model(
-        files, network, load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code), labels
-    )
+    return Model(files, network, load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code), labels)
 
 
 def _announce(job: Job, event: str, model: Model, role: str, **details: Any) -> None:

@@ -55,9 +55,7 @@ class ModelFiles:
         """The classes of a trained classifier, in the order of its outputs."""
         if (self.folder / LABELS_FILE).is_file():
             return list(_read_json(self.folder / LABELS_FILE)["labels"])
-        if not any(
-            name.endswith("SequenceClassification") for name in self.config.get("architectures") or []
-        ):
+        if not any(name.endswith("SequenceClassification") for name in self.config.get("architectures") or []):
             return None
         names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         return [str(names[str(index)]) for index in range(len(names))]
@@ -142,9 +140,7 @@ def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Pa
     from huggingface_hub import errors, snapshot_download
 
     def fetch(patterns: list[str], revision: str | None) -> Path:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
 
     try:
         folder = fetch(_SMALL_FILES, revision)
@@ -153,9 +149,7 @@ def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Pa
                 fetch([pattern], folder.name)
         return folder
     except errors.GatedRepoError:
-        raise RequestError(
-            f"{key}={name} is gated: accept its licence on the hub, then run `hf auth login`."
-        ) from None
+        raise RequestError(f"{key}={name} is gated: accept its licence on the hub, then run `hf auth login`.") from None
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
         raise MissingInput(f"{key}={name} is neither a folder nor a model on the hub: check it.") from None
     except (OSError, errors.HfHubHTTPError) as error:

@@ -96,8 +96,7 @@ class Network:
         self._set_packing(True)
         try:
             first, second = (
-                self.features(self.collate([self.example(7, seed), last]))[-len(alone) :].double()
-                for seed in (1, 2)
+                self.features(self.collate([self.example(7, seed), last]))[-len(alone) :].double() for seed in (1, 2)
             )
             tolerance = 0.05 if self.dtype.itemsize == 2 else 1e-4
             is_sound = (first - alone).norm() <= tolerance * alone.norm() and torch.equal(first, second)
@@ -109,6 +108,4 @@ class Network:
 def _has_window_below(config: Any, max_length: int) -> bool:
     """Packed attention has no mask, so it cannot limit how far back a token looks."""
     keys = ("sliding_window", "attention_chunk_size", "window_size", "local_attention")
-    return any(
-        isinstance(size := getattr(config, key, None), int) and 0 < size < 2 * max_length for key in keys
-    )
+    return any(isinstance(size := getattr(config, key, None), int) and 0 < size < 2 * max_length for key in keys)

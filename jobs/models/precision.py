@@ -16,9 +16,7 @@ def choose_precision(capability: tuple[int, int] | None, *, overflows: bool) -> 
         return "bf16", "this GPU has bf16"
     if overflows:
         return "fp32", "this GPU lacks bf16, and T5 overflows fp16"
-    return (
-        ("fp16", "this GPU lacks bf16") if capability >= (7, 0) else ("fp32", "this GPU has no tensor cores")
-    )
+    return ("fp16", "this GPU lacks bf16") if capability >= (7, 0) else ("fp32", "this GPU has no tensor cores")
 
 
 def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:

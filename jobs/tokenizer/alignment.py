@@ -18,9 +18,7 @@ class Alignment:
     def expand(self, example: Encoded) -> Encoded:
         widths = self.widths[example.inputs]
         ends = widths.cumsum()
-        inputs = self._runs[
-            np.repeat(self._starts[example.inputs] - (ends - widths), widths) + np.arange(ends[-1])
-        ]
+        inputs = self._runs[np.repeat(self._starts[example.inputs] - (ends - widths), widths) + np.arange(ends[-1])]
         targets = np.full(len(inputs), IGNORED, np.int32)
         first_parts = self._runs[self._starts[np.maximum(example.targets, 0)]]
         targets[ends - 1] = np.where(example.targets == IGNORED, IGNORED, first_parts)

@@ -46,9 +46,7 @@ def _count_words(tokenizer: Tokenizer, texts: Iterable[str]) -> Counter[Word]:
     words: Counter[Word] = Counter()
     for text in texts:
         encoding = tokenizer.encode(text, add_special_tokens=False)
-        by_word = itertools.groupby(
-            zip(encoding.word_ids, encoding.ids, strict=True), key=lambda pair: pair[0]
-        )
+        by_word = itertools.groupby(zip(encoding.word_ids, encoding.ids, strict=True), key=lambda pair: pair[0])
         for _, members in by_word:
             if 1 < len(word := tuple(token for _, token in members)) <= _MAX_WORD_TOKENS:
                 words[word] += 1

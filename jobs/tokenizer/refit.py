@@ -76,9 +76,7 @@ def _decide(
         return None, obstacle, details
 
     growth = grow(backend, texts, settings.new_tokens, settings.min_frequency)
-    held_out = [
-        text for example, _ in zip(splits.valid, range(500), strict=False) for text in example.texts()
-    ]
+    held_out = [text for example, _ in zip(splits.valid, range(500), strict=False) for text in example.texts()]
     before, after = (_count_tokens(t, held_out) for t in (backend, Tokenizer.from_str(growth.tokenizer_json)))
     saved = details["tokens_saved"] = 1 - after / before
     summary = f"{len(growth.parts):,} new tokens save {saved:.1%} on held-out text"
@@ -100,9 +98,7 @@ def _compare(job: Job, model: Model, growth: Growth, splits: Splits, limit: Micr
     """Validation bits per byte without and with the growth. The model is left as it was."""
 
     def bits_per_byte() -> float:
-        tokens = tokenize(
-            splits.valid, Encoder(model.tokenizer, "causal", job.config.data.max_length), job.cache_dir
-        )
+        tokens = tokenize(splits.valid, Encoder(model.tokenizer, "causal", job.config.data.max_length), job.cache_dir)
         indices = range(min(len(tokens), _JUDGED_EXAMPLES))
         return (
             evaluate(Objective(model.network, limit), tokens, model.tokenizer, indices)["bits_per_byte"]

@@ -32,9 +32,7 @@ class DataSample:
 
 def check_method(config: Config) -> None:
     if (config.gpus or 0) > 1 or config.nodes > 1:
-        raise RequestError(
-            "Training uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1."
-        )
+        raise RequestError("Training uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1.")
     if config.train.quantize != "none" and not config.train.lora_rank:
         raise RequestError("Quantized weights cannot be trained, only adapted: add train.lora_rank=16.")
 
@@ -46,13 +44,9 @@ def check_data(preflight: Preflight) -> DataSample:
         first_rows[name] = list(itertools.islice(reader, SAMPLE_ROWS))
         source = getattr(preflight.config.data, name) or "the built-in sample"
         count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
-        preflight.notes.append(
-            f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}"
-        )
+        preflight.notes.append(f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}")
     if len(first_rows["train"]) < 2 and "valid" not in readers:
-        raise RequestError(
-            "data.train has one example, too few to train and validate: add rows, or data.valid."
-        )
+        raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
     if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen
         classes = {example.label for example in first_rows["train"]}
         for name, examples in first_rows.items():
@@ -78,15 +72,11 @@ def check_model(preflight: Preflight, key: str, data: DataSample) -> ModelFiles:
     files = locate(name, label, download=preflight.may_download)
     preflight.inputs[label] = files.pin
     if shape not in SHAPES[files.family]:
-        raise RequestError(
-            f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them."
-        )
+        raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
     if shape == "messages" and not files.has_chat_template and key != "teacher":
         raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
     if files.needs_own_code and not preflight.settings.trust_remote_code:
-        raise RequestError(
-            f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true."
-        )
+        raise RequestError(f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true.")
     if files.max_positions and config.data.max_length > files.max_positions:
         raise RequestError(
             f"{label} reads {files.max_positions} tokens at most: set data.max_length={files.max_positions}."

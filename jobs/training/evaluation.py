@@ -78,9 +78,7 @@ def evaluated_indices(job: Job, tokens: Tokens) -> range:
 
 def record_evaluation(job: Job, split: str, step: int, figures: dict[str, float]) -> None:
     if not all(map(math.isfinite, figures.values())):
-        raise JobError(
-            f"The {split} loss at step {step} is not finite: lower train.lr, or use train.precision=fp32."
-        )
+        raise JobError(f"The {split} loss at step {step} is not finite: lower train.lr, or use train.precision=fp32.")
     described = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
     job.event("eval", f"{split} at step {step}: {described}", split=split, step=step, **figures)
     suffix = "_before" if split == "valid" and step == 0 else ""

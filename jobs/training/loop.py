@@ -85,10 +85,7 @@ class Trainer:
         return figures
 
     def _is_out_of_patience(self) -> bool:
-        return (
-            self.settings.patience is not None
-            and self.position.validations_since_best >= self.settings.patience
-        )
+        return self.settings.patience is not None and self.position.validations_since_best >= self.settings.patience
 
     def _result_step(self) -> int:
         return self.position.step if self.position.best_step is None else self.position.best_step
@@ -98,9 +95,7 @@ class Trainer:
         if best != step:
             self.job.event("early_stop", f"at step {step}; keeping step {best}", step=step, best_step=best)
             self.checkpoints.restore_weights(best)
-            self.job.report(
-                **{f"valid_{name}": value for name, value in self._evaluate("valid", best).items()}
-            )
+            self.job.report(**{f"valid_{name}": value for name, value in self._evaluate("valid", best).items()})
 
     def _save(self) -> None:
         if self.position.step and self.checkpoints.saved_step != self.position.step:

@@ -14,17 +14,18 @@ def advise(
     *, on_gpu: bool, tokens_per_step: float, tokens_per_example: float, parameters: int, recomputes: bool
 ) -> list[str]:
     """Why steps are slow, each with the key that helps."""
-    reasons = {
-        "it runs on the CPU, and a GPU (+cluster=NAME gpus=1) is tens of times faster": not on_gpu,
-        f"{tokens_per_step:,.0f} tokens a step leave the GPU idle, so raise train.batch_size": on_gpu
-        and tokens_per_step < 2048,
-        f"examples average {tokens_per_example:,.0f} tokens, so lower data.max_length": tokens_per_example
-        > 1024,
-        f"the model has {parameters / 1e6:,.0f} M parameters, so choose a smaller one, or train.lora_rank=16": parameters
-        > (3e9 if on_gpu else 3e8),
-        "activations are recomputed for lack of memory, which train.lora_rank=16 would free": recomputes,
-    }
-    return [reason for reason, applies in reasons.items() if applies]
+    reasons = []
+    if not on_gpu:
+        reasons.append("it runs on the CPU, and a GPU (+cluster=NAME gpus=1) is far faster")
+    elif tokens_per_step < 2048:
+        reasons.append(f"{tokens_per_step:,.0f} tokens a step leave the GPU idle, so raise train.batch_size")
+    if tokens_per_example > 1024:
+        reasons.append(f"examples average {tokens_per_example:,.0f} tokens, so lower data.max_length")
+    if parameters > (3e9 if on_gpu else 3e8):
+        reasons.append(f"the model has {parameters / 1e6:,.0f} M parameters, so take a smaller, or train.lora_rank=16")
+    if recomputes:
+        reasons.append("activations are recomputed for lack of memory, which train.lora_rank=16 would free")
+    return reasons
 
 
 class Meter:
@@ -79,6 +80,4 @@ class Meter:
             recomputes=self._recomputes,
         )
         if reasons:
-            self._job.event(
-                "slow", f"{seconds_left / 3600:.1f} h to go: {'; '.join(reasons)}", reasons=reasons
-            )
+            self._job.event("slow", f"{seconds_left / 3600:.1f} h to go: {'; '.join(reasons)}", reasons=reasons)

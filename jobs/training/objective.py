@@ -56,9 +56,7 @@ class Objective:
 
         def loss_of(logits: Tensor, rows: slice) -> Tensor:
             if teacher and distillation and taught is not None:
-                return distillation.mixed_loss(
-                    logits, teacher.network.head.logits(taught[rows]), targets[rows]
-                )
+                return distillation.mixed_loss(logits, teacher.network.head.logits(taught[rows]), targets[rows])
             return label_loss(logits, targets[rows])
 
         return self.network.head.backward(self.network.features(micro.batch), loss_of, factor)

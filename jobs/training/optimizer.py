@@ -1,5 +1,6 @@
 """From gradients to new weights: the optimizer, its schedule, clipping and loss scaling."""
 
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -60,8 +61,8 @@ class Updater:
                 self.optimizer.step()
         elif self._one.is_cuda or norm.isfinite():
             # The fused kernels divide and skip by themselves, as they do for a GradScaler.
-            self.optimizer.grad_scale = shrink.float()  # type: ignore[attr-defined]
-            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+            self.optimizer.grad_scale = shrink.float()
+            self.optimizer.found_inf = (~norm.isfinite()).float()
             self.optimizer.step()
         self._scaler.update()
         self.optimizer.zero_grad()
@@ -77,9 +78,7 @@ class Updater:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["name"] != self.name:  # the run began with or without bitsandbytes, and must go on so
             self.name = state["name"]
-            self.optimizer = _build(
-                self.name, self._parameters, self.optimizer.param_groups[0]["weight_decay"]
-            )
+            self.optimizer = _build(self.name, self._parameters, self.optimizer.param_groups[0]["weight_decay"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
 
@@ -92,21 +91,18 @@ def _total_norm(grads: list[Tensor]) -> Tensor:
     return torch.cat(rows).double().square().sum().sqrt()
 
 
-def _build(name: str, parameters: list[nn.Parameter], weight_decay: float) -> torch.optim.Optimizer:
+def _build(name: str, parameters: list[nn.Parameter], weight_decay: float) -> Any:
     groups = [
         {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": weight_decay},
         {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
     ]
     if name.endswith("_8bit"):
-        from bitsandbytes import optim
-
+        optim = importlib.import_module("bitsandbytes.optim")
         if name == "sgd_8bit":
             return optim.SGD8bit(groups, lr=0.0, momentum=_MOMENTUM)
         return optim.AdamW8bit(groups) if name == "adamw_8bit" else optim.Adam8bit(groups)
     if name != "sgd":
-        return (
-            torch.optim.AdamW(groups, fused=True) if name == "adamw" else torch.optim.Adam(groups, fused=True)
-        )
+        return torch.optim.AdamW(groups, fused=True) if name == "adamw" else torch.optim.Adam(groups, fused=True)
     optimizer = torch.optim.SGD(groups, momentum=_MOMENTUM, fused=True)
     for parameter in parameters:  # or a skipped first step would leave them uninitialised
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -23,9 +23,7 @@ def show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None
         if model.network.family == "causal" and room < 1:
             continue
         answer = generate(model, ids, new_tokens if model.network.family == "seq2seq" else room)
-        job.event(
-            "sample", f"{prompt[-100:]!r} -> {answer!r}", prompt=prompt, answer=answer, expected=expected
-        )
+        job.event("sample", f"{prompt[-100:]!r} -> {answer!r}", prompt=prompt, answer=answer, expected=expected)
 
 
 @torch.no_grad()

@@ -47,16 +47,12 @@ def pinned_model(job: Job, key: str) -> ModelFiles:
     label = f"job.{key}"
     files = locate(getattr(job.settings, key), label, pin=job.inputs[label])
     if files.pin != (job.recall(key) or files.pin):
-        raise JobError(
-            f"The files of {label} changed after this run began: repeat the command to start anew."
-        )
+        raise JobError(f"The files of {label} changed after this run began: repeat the command to start anew.")
     job.remember(key, files.pin)
     return files
 
 
-def encoder_for(
-    job: Job, model: Model, alignment: Alignment | None = None, max_width: int | None = None
-) -> Encoder:
+def encoder_for(job: Job, model: Model, alignment: Alignment | None = None, max_width: int | None = None) -> Encoder:
     limits = (alignment.widths, max_width) if alignment else (None, None)
     return Encoder(model.tokenizer, model.network.family, job.config.data.max_length, model.labels, *limits)
 
@@ -69,17 +65,11 @@ def longest_example(job: Job, model: Model, splits: Splits) -> int:
     return max(max(len(example.inputs), len(example.targets), 1) for example in encoded)
 
 
-def distillation_between(
-    job: Job, student: Model, teacher: Model, alignment: Alignment | None
-) -> Distillation:
+def distillation_between(job: Job, student: Model, teacher: Model, alignment: Alignment | None) -> Distillation:
     settings = job.settings
-    shared = (
-        len(student.labels) if student.labels else alignment.old_size if alignment else len(student.tokenizer)
-    )
+    shared = len(student.labels) if student.labels else alignment.old_size if alignment else len(student.tokenizer)
     if not student.labels:
-        shared = min(
-            shared, *(len(m.network.model.get_input_embeddings().weight) for m in (student, teacher))
-        )
+        shared = min(shared, *(len(m.network.model.get_input_embeddings().weight) for m in (student, teacher)))
     first_parts = torch.tensor(alignment.first_parts, device=job.device) if alignment else None
     return Distillation(settings.loss, settings.temperature, settings.alpha, shared, first_parts)
 

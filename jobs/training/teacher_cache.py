@@ -8,6 +8,8 @@ import hashlib
 import shutil
 from collections.abc import Callable
 
+from torch import Tensor
+
 from jobs.data.token_cache import Tokens
 from jobs.training.batches import MicroBatchLimit, cut, size_of
 from jobs.training.cadence import plan_cadence
@@ -81,7 +83,7 @@ def fill(
             if written + size > room:
                 break
             sizes = [size_of(teacher.view(tokens[index]), network.family) for index in indices]
-            features = {}
+            features: dict[int, Tensor] = {}
             for group in cut(sizes, limit, packed=network.packs):
                 rows = teacher.features(teacher.prepare(tokens, [indices[member] for member in group])).cpu()
                 pieces = rows.split([counts[member] for member in group])
@@ -95,6 +97,4 @@ def fill(
 
 def _output_width(teacher: Teacher) -> int:
     config = teacher.network.model.config
-    return int(
-        config.num_labels if teacher.network.family == "classifier" else config.get_text_config().vocab_size
-    )
+    return int(config.num_labels if teacher.network.family == "classifier" else config.get_text_config().vocab_size)

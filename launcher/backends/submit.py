@@ -36,6 +36,4 @@ def submit(script: Path) -> str:
             return _ScriptExecutor(notes).submit_script(script)
         except (FailedJobError, FailedSubmissionError) as error:
             said = "; ".join(line.removeprefix("sbatch: error: ") for line in str(error).splitlines())
-            raise RequestError(
-                f"Slurm refused the job ({said}): --dry-run shows what was asked for."
-            ) from None
+            raise RequestError(f"Slurm refused the job ({said}): --dry-run shows what was asked for.") from None

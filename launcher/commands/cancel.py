@@ -36,9 +36,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _cancel_on_slurm(run: RunFolder, job_id: str) -> None:
     if (answer := slurm.call("scancel", job_id)).returncode:
-        raise RequestError(
-            f"Slurm did not cancel job {job_id} ({answer.stderr.strip()}): try on the login node."
-        )
+        raise RequestError(f"Slurm did not cancel job {job_id} ({answer.stderr.strip()}): try on the login node.")
     # Without accounting, Slurm forgets an ended job within minutes.
     run.save_submission(dataclasses.replace(run.submission(), slurm_job_id=job_id, cancelled=True))
 

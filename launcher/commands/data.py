@@ -10,12 +10,8 @@ from launcher.submission.request import settle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "settings", nargs="*", metavar="FILE | key=value", help="FILE is short for data.train=FILE"
-    )
-    parser.add_argument(
-        "--json", action="store_true", help="print each example of the file, an object a line"
-    )
+    parser.add_argument("settings", nargs="*", metavar="FILE | key=value", help="FILE is short for data.train=FILE")
+    parser.add_argument("--json", action="store_true", help="print each example of the file, an object a line")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -24,14 +24,10 @@ from launcher.submission.resources import describe_resources, resolve_resources
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="--cfg job lists the keys")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="show config, resources and script; run nothing"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="show config, resources and script; run nothing")
     parser.add_argument("--wait", action="store_true", help="follow a submitted run and exit with its result")
     parser.add_argument("--cfg", choices=["job"], help="print the composed config, unchecked")
-    parser.add_argument(
-        "--json", action="store_true", help="print the run's status as JSON, and the rest to stderr"
-    )
+    parser.add_argument("--json", action="store_true", help="print the run's status as JSON, and the rest to stderr")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -68,9 +64,7 @@ def _check_place(composed: Composed) -> None:
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
         raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
     if config.cluster.scheduler == "local" and not config.env.is_current:
-        raise RequestError(
-            "A local run uses the interpreter that starts it: activate that environment, and drop env=."
-        )
+        raise RequestError("A local run uses the interpreter that starts it: activate that environment, and drop env=.")
 
 
 def _check(composed: Composed, *, may_download: bool) -> Request:

@@ -27,10 +27,7 @@ def print_result(status: Status) -> None:
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
     if status.total_steps:
         rows["step"] = f"{status.step} of {status.total_steps}"
-    rows |= {
-        key: f"{value:.5g}" if isinstance(value, float) else str(value)
-        for key, value in status.metrics.items()
-    }
+    rows |= {key: f"{value:.5g}" if isinstance(value, float) else str(value) for key, value in status.metrics.items()}
     rows["log"] = str(run.log_file)
     if status.is_live:
         rows["follow"] = command_for("logs -f", run.path)

@@ -10,9 +10,7 @@ from launcher.runs.folder import RunFolder, find_run, list_runs
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, help: str) -> None:
-    parser.add_argument(
-        "runs", nargs="*", metavar="NAME", help=f"{help}; add runs_dir=FOLDER if not in ./runs"
-    )
+    parser.add_argument("runs", nargs="*", metavar="NAME", help=f"{help}; add runs_dir=FOLDER if not in ./runs")
 
 
 def select_runs(words: list[str]) -> tuple[list[RunFolder], bool]:

@@ -6,7 +6,6 @@ stays `1.10` in a name, and is a number in a learning rate.
 
 import copy
 import dataclasses
-import functools
 import math
 import re
 import types
@@ -81,11 +80,11 @@ def build(schema: type[T], values: Any, prefix: str = "") -> T:
     if not isinstance(values, Mapping):
         example = prefix + next(iter(fields))
         raise RequestError(f"{prefix[:-1]} is a section, not a value: set a key in it, such as {example}.")
-    built = {}
+    hints, built = typing.get_type_hints(schema), {}
     for name, value in values.items():
         if name not in fields:
             raise RequestError(f"There is no key {prefix}{name}: {_nearest_key(schema, prefix, str(name))}")
-        built[name] = _convert(value, _type_hints(schema)[name], prefix + name)
+        built[name] = _convert(value, hints[name], prefix + name)
         _check(built[name], rules_of(fields[name]), prefix + name)
     for name, field in fields.items():
         if name not in built and field.default is field.default_factory is dataclasses.MISSING:
@@ -93,15 +92,10 @@ def build(schema: type[T], values: Any, prefix: str = "") -> T:
     return schema(**built)
 
 
-@functools.cache
-def _type_hints(schema: type) -> dict[str, Any]:
-    return typing.get_type_hints(schema)
-
-
 def _nearest_key(schema: type, prefix: str, name: str) -> str:
-    hints = _type_hints(schema)
+    hints = typing.get_type_hints(schema)
     for section, hint in hints.items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and name in _type_hints(hint):
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and name in typing.get_type_hints(hint):
             return f"did you mean {prefix}{section}.{name}?"
     return suggest(prefix + name, (prefix + known for known in hints))
 

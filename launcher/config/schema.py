@@ -55,9 +55,7 @@ class Environment:
 @dataclass
 class Data:
     train: str | None = setting(None, "Training examples; by default the built-in sample.", path="if_exists")
-    valid: str | None = setting(
-        None, "Validation examples; by default held out of `train`.", path="if_exists"
-    )
+    valid: str | None = setting(None, "Validation examples; by default held out of `train`.", path="if_exists")
     test: str | None = setting(None, "Test examples, evaluated once at the end.", path="if_exists")
     prompt: str | None = setting(None, "Column with the prompt; usual names are recognised.")
     response: str | None = setting(None, "Column with the answer to learn; usual names are recognised.")
@@ -68,9 +66,7 @@ class Data:
     normalize: list[str] = setting([], "Changes made to all text.", choices=("lower", "strip"))
     max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)
-    valid_max: int | None = setting(
-        None, "Most examples held out; `auto` is 128, or 1,000 with labels.", at_least=1
-    )
+    valid_max: int | None = setting(None, "Most examples held out; `auto` is 128, or 1,000 with labels.", at_least=1)
 
 
 @dataclass
@@ -85,26 +81,16 @@ class Train:
     )
     weight_decay: float = setting(0.0, "Weight decay of matrices; biases and norms have none.", at_least=0)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 does not clip.", at_least=0)
-    schedule: str = setting(
-        "cosine", "Learning rate after warm-up.", choices=("cosine", "linear", "constant")
-    )
-    warmup: float = setting(
-        0.05, "Share of the steps in which the learning rate rises.", at_least=0, at_most=1
-    )
-    dropout: float | None = setting(
-        None, "Replaces all of the model's dropout rates.", at_least=0, at_most=0.9
-    )
+    schedule: str = setting("cosine", "Learning rate after warm-up.", choices=("cosine", "linear", "constant"))
+    warmup: float = setting(0.05, "Share of the steps in which the learning rate rises.", at_least=0, at_most=1)
+    dropout: float | None = setting(None, "Replaces all of the model's dropout rates.", at_least=0, at_most=0.9)
     lora_rank: int = setting(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0)
     quantize: str = setting("none", "Storage of the frozen weights under LoRA.", choices=QUANTIZATIONS)
-    patience: int | None = setting(
-        None, "Stop after this many validations without a gain; keep the best.", at_least=1
-    )
+    patience: int | None = setting(None, "Stop after this many validations without a gain; keep the best.", at_least=1)
     eval_steps: int | None = setting(None, "Steps between validations.", at_least=1)
     samples: int = setting(3, "Answers to generate at the end.", at_least=0, affects_result=False)
     logging_steps: int | None = setting(None, "Steps between log lines.", at_least=1, affects_result=False)
-    save_steps: int | None = setting(
-        None, "Most steps between checkpoints.", at_least=1, affects_result=False
-    )
+    save_steps: int | None = setting(None, "Most steps between checkpoints.", at_least=1, affects_result=False)
     micro_batch: int | None = setting(
         None,
         "Most examples in one forward pass; `auto` tunes it on the node.",
@@ -138,25 +124,17 @@ class Config:
     cluster: Cluster = field(default_factory=Cluster)
     env: Environment = field(default_factory=Environment)
     job: dict[str, Any] = field(default_factory=dict)
-    name: str | None = setting(
-        None, "Name of the run; by default made from its settings.", affects_result=False
-    )
+    name: str | None = setting(None, "Name of the run; by default made from its settings.", affects_result=False)
     runs_dir: str = setting("runs", "Folder that holds the runs.", path="always", affects_result=False)
     seed: int = setting(0, "Seed of every random choice.", at_least=0, at_most=2**32 - 1)
     debug: bool = setting(False, "Run a few steps in this process, where pdb works.")
     device: str = setting("auto", "`auto` is the GPU, if one was asked for.", choices=("auto", "cpu", "cuda"))
-    partition: str = setting(
-        "auto", "Partitions, separated by commas; `auto` is all that fit.", affects_result=False
-    )
-    gpus: int | None = setting(
-        None, "GPUs per node; `auto` is 1, or 0 on the CPU.", at_least=0, affects_result=False
-    )
+    partition: str = setting("auto", "Partitions, separated by commas; `auto` is all that fit.", affects_result=False)
+    gpus: int | None = setting(None, "GPUs per node; `auto` is 1, or 0 on the CPU.", at_least=0, affects_result=False)
     nodes: int = setting(1, "Nodes.", at_least=1, affects_result=False)
     cpus: int | None = setting(None, "CPUs per node.", at_least=1, affects_result=False)
     mem: str = setting("auto", "Host memory per node, as in 32G.", parse=parse_mib, affects_result=False)
-    time: str = setting(
-        "auto", "Time limit on Slurm, as in 90m, 12h or 2d.", parse=parse_minutes, affects_result=False
-    )
+    time: str = setting("auto", "Time limit on Slurm, as in 90m, 12h or 2d.", parse=parse_minutes, affects_result=False)
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     refit: Refit = field(default_factory=Refit)

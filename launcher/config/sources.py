@@ -97,17 +97,13 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
         if len(raw) > _MAX_BYTES:
-            raise RequestError(
-                f"{path} is over the limit of 1 MB for a config: keep data in a file of its own."
-            )
+            raise RequestError(f"{path} is over the limit of 1 MB for a config: keep data in a file of its own.")
         text = re.sub(r"\r\n?", "\n", raw.decode(detect_encoding(raw)))
     except OSError as error:
         raise RequestError(f"Cannot read {path} ({error.strerror}): check its permissions.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise RequestError(
-            f"{path}, line {line}: the encoding is unknown or mixed; save it as UTF-8."
-        ) from None
+        raise RequestError(f"{path}, line {line}: the encoding is unknown or mixed; save it as UTF-8.") from None
     if slip := _find_slip(text, path, _MISLEADING):
         raise RequestError(slip)
     return text

@@ -10,9 +10,7 @@ from launcher.node.readings import Gpu, Readings
 
 _OCCUPIED_SHARE = 0.5
 _NOTABLE_SHARE = 0.1  # well above what the driver reserves for itself
-_BUILD_ERROR = re.compile(
-    r"no kernel image|PTX|symbol|cannot open shared|CUBLAS_STATUS_(NOT_SUP|ARCH|INVALID)"
-)
+_BUILD_ERROR = re.compile(r"no kernel image|PTX|symbol|cannot open shared|CUBLAS_STATUS_(NOT_SUP|ARCH|INVALID)")
 _BUSY_ERROR = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED")
 _HIDES_ALL = ("", "-1", "NoDevFiles")
 
@@ -158,9 +156,7 @@ def describe_visible(readings: Readings) -> str:
 
 def _broken(cause: str, readings: Readings) -> Fault:
     on_cluster = "run on another node and tell the cluster's administrators"
-    return Fault(
-        "node", cause, on_cluster if readings.allocated else "check nvidia-smi and restart the machine"
-    )
+    return Fault("node", cause, on_cluster if readings.allocated else "check nvidia-smi and restart the machine")
 
 
 def _occupied(cause: str, readings: Readings) -> Fault:

@@ -140,8 +140,4 @@ def _memory(free: int | None, total: int | None) -> str:
     if total is None:
         return "memory unknown"
     # NVML and CUDA differ on whether the driver's own reserve is part of the total.
-    return (
-        format_bytes(total)
-        if free is None
-        else f"{format_bytes(min(free, total))} free of {format_bytes(total)}"
-    )
+    return format_bytes(total) if free is None else f"{format_bytes(min(free, total))} free of {format_bytes(total)}"

@@ -58,9 +58,7 @@ class Record:
     @property
     def was_cancelled(self) -> bool:
         is_local = self.slurm_job_id is None
-        return (
-            self.submission.cancelled and not is_local and self.submission.slurm_job_id == self.slurm_job_id
-        )
+        return self.submission.cancelled and not is_local and self.submission.slurm_job_id == self.slurm_job_id
 
     @property
     def is_settled(self) -> bool:

@@ -79,9 +79,7 @@ class Job:
         now = time.monotonic()
         first_step, first_time = self._first_progress = self._first_progress or (step, now)
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None
-        values = dict(
-            step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left
-        )
+        values = dict(step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left)
         if now - self._progress_written >= _PROGRESS_GAP_S or step == total_steps or self.stop_requested:
             files.write_json(self._run.progress_file, values)
             self._progress_written = now

@@ -115,9 +115,7 @@ def _run_worker(run: RunFolder, attempt: Attempt) -> Evidence:
         cpus = os.environ.get("SLURM_CPUS_PER_TASK", "1")  # srun does not inherit it in 22.05 and 23.02
         command = ["srun", "--nodes=1", "--ntasks=1", f"--cpus-per-task={cpus}", "--export=ALL", *command]
     # The worker leaves when this pipe closes, so a killed supervisor leaves no orphan writing to the run.
-    worker = subprocess.Popen(
-        command, cwd=run.code_dir, env=frozen_environment(os.environ), stdin=subprocess.PIPE
-    )
+    worker = subprocess.Popen(command, cwd=run.code_dir, env=frozen_environment(os.environ), stdin=subprocess.PIPE)
     exit_code = worker.wait()
     events = run.events(_EVIDENCE_BYTES)
     return Evidence(
@@ -133,9 +131,7 @@ def _run_worker(run: RunFolder, attempt: Attempt) -> Evidence:
 
 def _last_error(run: RunFolder, attempt: Attempt) -> str | None:
     events = reversed(run.events(_EVIDENCE_BYTES))
-    return next(
-        (e["cause"] for e in events if e["event"] == "error" and e["attempt"] == attempt.number), None
-    )
+    return next((e["cause"] for e in events if e["event"] == "error" and e["attempt"] == attempt.number), None)
 
 
 def _record_end(run: RunFolder, attempt: Attempt, outcome: Outcome, cause: str | None) -> None:

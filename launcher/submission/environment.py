@@ -32,9 +32,7 @@ def check_environment(config: Config, code: JobCode) -> None:
             stdin=subprocess.DEVNULL,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
-        raise RequestError(
-            f"Activating {label} took over {_TIMEOUT_S} s: skip this with env.check=false."
-        ) from None
+        raise RequestError(f"Activating {label} took over {_TIMEOUT_S} s: skip this with env.check=false.") from None
     if not (probe := re.search(r"^probe: (\d+)\.(\d+)(.*)$", answer.stdout, re.MULTILINE)):
         said = answer.stderr.strip().rpartition("\n")[2].removeprefix("retorta: ")
         if env.file and "conda environment" in said:
@@ -42,14 +40,8 @@ def check_environment(config: Config, code: JobCode) -> None:
             raise RequestError(
                 f"The conda environment {label} does not activate: create it with `{command}`, or use env=current."
             )
-        raise RequestError(
-            said or f"The environment {label} has no working python: choose another with env=."
-        )
+        raise RequestError(said or f"The environment {label} has no working python: choose another with env=.")
     if (int(probe[1]), int(probe[2])) < (3, 11):
-        raise RequestError(
-            f"The environment {label} has Python {probe[1]}.{probe[2]}: use one with 3.11 or later."
-        )
+        raise RequestError(f"The environment {label} has Python {probe[1]}.{probe[2]}: use one with 3.11 or later.")
     if missing := " ".join(needed[module] for module in probe[3].split()):
-        raise RequestError(
-            f"The environment {label} lacks packages: activate it and run `pip install {missing}`."
-        )
+        raise RequestError(f"The environment {label} lacks packages: activate it and run `pip install {missing}`.")

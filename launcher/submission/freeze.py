@@ -31,9 +31,7 @@ def locate(request: Request) -> RunFolder:
         return run
     before, now = run.manifest()["identity"], request.identity
     if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
-        changes = "; ".join(
-            f"{k} was {before.get(k, 'the default')}, is {now.get(k, 'the default')}" for k in changed
-        )
+        changes = "; ".join(f"{k} was {before.get(k, 'the default')}, is {now.get(k, 'the default')}" for k in changed)
         raise RequestError(f"The run {name} exists with other settings ({changes}): choose another name=.")
     return run
 
@@ -60,9 +58,7 @@ def create(request: Request, run: RunFolder) -> None:
         draft.path.rename(run.path)
     except OSError as error:
         if run.exists():
-            raise RequestError(
-                f"{run.name} was just started by another command: `status` shows it."
-            ) from None
+            raise RequestError(f"{run.name} was just started by another command: `status` shows it.") from None
         raise RequestError(f"Cannot write {run.path} ({error.strerror}): choose another runs_dir=.") from None
     finally:
         shutil.rmtree(draft.path, ignore_errors=True)

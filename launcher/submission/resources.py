@@ -21,9 +21,7 @@ def resolve_resources(config: Config, live: dict[str, Partition] | None) -> Conf
     config = dataclasses.replace(config, gpus=gpus)
     if config.partition == "auto":
         # A job without GPUs stays off the GPU nodes, where there are others.
-        alike = {
-            name: p for name, p in candidates.items() if bool(p.gpus_per_node) == bool(gpus)
-        } or candidates
+        alike = {name: p for name, p in candidates.items() if bool(p.gpus_per_node) == bool(gpus)} or candidates
         candidates = {name: p for name, p in alike.items() if not _shortfall(config, name, p)} or alike
     for name, partition in candidates.items():
         if shortfall := _shortfall(config, name, partition):

@@ -116,9 +116,7 @@ def test_pdb_works_under_debug(retorta):
 
 def test_a_terminal_gets_a_progress_bar_and_the_log_plain_lines(retorta):
     environment = retorta.environment | {"TERM": "xterm"}
-    terminal = pexpect.spawn(
-        sys.executable, ["-m", "launcher", *LONG], cwd=retorta.folder, env=environment, timeout=60
-    )
+    terminal = pexpect.spawn(sys.executable, ["-m", "launcher", *LONG], cwd=retorta.folder, env=environment, timeout=60)
     terminal.expect(r"step \d+/40  loss 1.0000  1,234 tokens/s  0:00:\d\d left")
     terminal.expect(pexpect.EOF)
     assert not set((retorta.folder / "runs/long/logs/run.log").read_bytes()) & set(b"\r\x1b")

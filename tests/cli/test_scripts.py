@@ -37,9 +37,7 @@ def test_bash_reads_a_quoted_word_as_its_text(text):
 
 
 def test_dry_run_shows_config_resources_and_script_and_writes_nothing(retorta):
-    shown = retorta(
-        "+cluster=carbono", "job=gpucheck", "partition=etileno", "gpus=2", "time=90m", "--dry-run"
-    ).stdout
+    shown = retorta("+cluster=carbono", "job=gpucheck", "partition=etileno", "gpus=2", "time=90m", "--dry-run").stdout
     for line in (
         "seed: 0",
         "etileno on carbono",
@@ -64,9 +62,7 @@ def test_a_portable_script_has_no_path_of_this_machine(retorta, env):
 
 
 def test_a_script_refuses_to_run_outside_slurm(retorta):
-    script = retorta.write(
-        "s.sbatch", retorta("script", "+cluster=carbono", "job=gpucheck", "env=current").stdout
-    )
+    script = retorta.write("s.sbatch", retorta("script", "+cluster=carbono", "job=gpucheck", "env=current").stdout)
     retorta.environment["PATH"] = f"{sys.prefix}/bin:{retorta.environment['PATH']}"
     result = retorta.call("bash", script)
     assert (result.returncode, "give it to sbatch" in result.stderr) == (2, True)

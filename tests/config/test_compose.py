@@ -86,9 +86,7 @@ def test_yaml_values_mean_what_was_written(in_folder):
 
 
 @settings(max_examples=25)
-@given(
-    st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]) | st.sampled_from("${}\\'\"#"), max_size=12)
-)
+@given(st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]) | st.sampled_from("${}\\'\"#"), max_size=12))
 @example("${seed}")
 @example("\\${x}\\")
 @example("ação, (1)=#2 ~/%j")

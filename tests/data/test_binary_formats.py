@@ -85,9 +85,7 @@ def test_of_two_data_sheets_one_must_be_hidden(workbook, pairs):
 def test_error_cells_and_masks_are_refused(workbook, read):
     with pytest.raises(RequestError, match="sheet A, row 2: cell B2 shows the error #NAME"):
         read(workbook(A=[HEADER, ["a", "#NAME?"]]))
-    path = workbook(
-        lambda book: setattr(book["A"]["B2"], "number_format", "00000\\-000"), A=[HEADER, ["a", 1]]
-    )
+    path = workbook(lambda book: setattr(book["A"]["B2"], "number_format", "00000\\-000"), A=[HEADER, ["a", 1]])
     with pytest.raises(RequestError, match=r"row 2: cell B2 .* save the sheet as CSV"):
         read(path)
 

@@ -87,9 +87,7 @@ def server(tmp_path, monkeypatch):
 )
 def test_only_the_split_is_fetched_and_then_the_cache_serves(server, read, source, key, expected):
     assert [example.text for example in read(source, key)] == expected
-    assert {unquote(path).split(f"{COMMIT}/")[1] for path in server.requests if "/resolve/" in path} == {
-        *expected
-    }
+    assert {unquote(path).split(f"{COMMIT}/")[1] for path in server.requests if "/resolve/" in path} == {*expected}
     server.requests.clear()
     assert [example.text for example in read(source, key)] == expected
     assert not server.requests

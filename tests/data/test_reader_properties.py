@@ -51,9 +51,7 @@ def test_csv(save, pairs, rows, separator, quoting, encoding):
 
 
 @seeded
-@given(
-    st.lists(st.sampled_from(["ação", "É", "“pão”", "nº 1", "R$ 1,50", "à\nmão", "AÇÕES…", "€"]), min_size=2)
-)
+@given(st.lists(st.sampled_from(["ação", "É", "“pão”", "nº 1", "R$ 1,50", "à\nmão", "AÇÕES…", "€"]), min_size=2))
 def test_windows_1252(save, pairs, words):
     rows = [(" ".join(words[:index]), " ".join(words[index:])) for index in range(1, len(words))]
     assert pairs(save("a.csv", as_csv(rows, delimiter=";").encode("cp1252"))) == rows
@@ -62,9 +60,7 @@ def test_windows_1252(save, pairs, words):
 @settings(seeded, max_examples=30)
 @given(ANY, st.sampled_from(["lines", None, 2]), st.booleans(), ENCODINGS)
 def test_json(save, pairs, rows, layout, escape, encoding):
-    objects = [
-        {"prompt": prompt, "more": [False, -1.5e-9], "response": response} for prompt, response in rows
-    ]
+    objects = [{"prompt": prompt, "more": [False, -1.5e-9], "response": response} for prompt, response in rows]
     if layout == "lines":
         text = "\n".join(json.dumps(row, ensure_ascii=escape) for row in objects)
     else:
@@ -106,7 +102,4 @@ JUNK = st.binary(max_size=3) | st.text('{}[]",;:\n', max_size=3).map(str.encode)
 def test_damage_never_ends_in_a_traceback_or_an_empty_example(save, read, name, start, length, junk):
     whole = WHOLE[name].encode()
     with contextlib.suppress(RequestError):
-        assert all(
-            any(example.texts())
-            for example in read(save(name, whole[:start] + junk + whole[start + length :]))
-        )
+        assert all(any(example.texts()) for example in read(save(name, whole[:start] + junk + whole[start + length :])))

@@ -63,9 +63,7 @@ def measure(version, job, weights):
         # As in a container: the mount shows only the leaf, and the limit is on a cgroup above it.
         assert ctypes.CDLL(None).unshare(CLONE_NEWCGROUP) == 0
         mount = "/busybox mount -t cgroup -o memory none /sys/fs/cgroup/memory"
-        subprocess.run(
-            ["/busybox", "sh", "-c", f"/busybox umount /sys/fs/cgroup/memory && {mount}"], check=True
-        )
+        subprocess.run(["/busybox", "sh", "-c", f"/busybox umount /sys/fs/cgroup/memory && {mount}"], check=True)
         found |= {"container": memory(), "container_tree": record_tree()}
     return found
 

@@ -121,9 +121,7 @@ def node(library_folder, monkeypatch, tmp_path):
 @pytest.fixture
 def no_driver(node, library_folder, monkeypatch, tmp_path):
     (tmp_path / "libnvidia-ml.so.1").touch()  # fails to load, and so hides a real driver too
-    monkeypatch.setenv(
-        "LD_LIBRARY_PATH", os.environ["LD_LIBRARY_PATH"].replace(str(library_folder), str(tmp_path))
-    )
+    monkeypatch.setenv("LD_LIBRARY_PATH", os.environ["LD_LIBRARY_PATH"].replace(str(library_folder), str(tmp_path)))
 
 
 def assert_fault(check, owner, words):
@@ -271,9 +269,7 @@ def test_a_lost_card_does_not_hand_the_job_its_neighbour(node):
 
 def test_a_job_without_gpus_does_not_take_one_that_it_can_see(node):
     assert node.check([a30()], slurm="").device == "cpu"
-    assert_fault(
-        node.check([a30()], slurm="", device="cuda"), "environment", "no GPU, so submit it with gpus=1"
-    )
+    assert_fault(node.check([a30()], slurm="", device="cuda"), "environment", "no GPU, so submit it with gpus=1")
     assert node.log == []
 
 

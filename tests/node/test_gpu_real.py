@@ -44,9 +44,7 @@ def test_another_process_counts_against_a_real_card(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen(check_gpus(Config(device="cuda")))["card"]["uuid"])
     before = chosen(check_gpus(Config(device="cuda", gpus=1)))["free_bytes"]
     hold = "import torch; x = torch.ones(2**28, device='cuda'); print(flush=True); input()"
-    with subprocess.Popen(
-        [sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as other:
+    with subprocess.Popen([sys.executable, "-c", hold], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         during = chosen(check_gpus(Config(device="cuda", gpus=1)))["free_bytes"]
         other.communicate(b"\n")

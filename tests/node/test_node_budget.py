@@ -99,9 +99,7 @@ def test_a_system_without_proc_or_affinity_has_a_budget(monkeypatch, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells which pages are shared.")
 def test_pages_shared_with_a_forked_child_are_held_once():
     program = "import os; data = b'x' * 2**26; os.fork() or print(flush=True); os.read(0, 1)"
-    with subprocess.Popen(
-        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as child:
+    with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
         during = footprint.read_footprint()
         child.communicate()

@@ -46,9 +46,7 @@ def test_the_command_returns_with_name_job_id_and_log_and_the_job_gets_what_was_
 
 def test_awkward_names_and_paths_stay_text(cluster):
     runs_dir = f"runs_dir={AWKWARD}"
-    status = json.loads(
-        cluster(*COUNT, f"name={AWKWARD}", runs_dir, f"job.word={AWKWARD}", "--wait", "--json").stdout
-    )
+    status = json.loads(cluster(*COUNT, f"name={AWKWARD}", runs_dir, f"job.word={AWKWARD}", "--wait", "--json").stdout)
     assert (status["name"], status["metrics"]["word"]) == (AWKWARD, AWKWARD)
     assert slurm_says(cluster, status["slurm_job_id"], "%j") == AWKWARD
     assert "counted 2" in cluster("logs", AWKWARD, runs_dir).stdout

@@ -53,9 +53,7 @@ def tokens_for(family, folder):
 
 def plain_logits(model, family, tokens):
     def padded(rows, filler):
-        return pad_sequence(
-            [torch.tensor(row).long() for row in rows], batch_first=True, padding_value=filler
-        )
+        return pad_sequence([torch.tensor(row).long() for row in rows], batch_first=True, padding_value=filler)
 
     inputs, targets = [tokens[i].inputs for i in STEP], padded([tokens[i].targets for i in STEP], -100)
     arguments = {"input_ids": padded(inputs, 0), "attention_mask": padded(map(np.ones_like, inputs), 0)}
@@ -120,9 +118,7 @@ def test_distillation(kind, name, tmp_path):
     shared = logits.shape[1]  # gpt2-teacher pads its vocabulary further
     taught = plain_logits(teacher, family, tokens)[0].detach()[:, :shared]
     loss = 0.3 * plain_distillation(name, logits, taught, 2.0) + 0.7 * cross_entropy(logits, targets)
-    student, frozen = (
-        Network(model, family, torch.float64, 64) for model in (copy.deepcopy(reference), teacher)
-    )
+    student, frozen = (Network(model, family, torch.float64, 64) for model in (copy.deepcopy(reference), teacher))
     assert_exact(
         Objective(student, CUTS[0], Teacher(frozen), Distillation(name, 2.0, 0.3, shared)),
         tokens,
@@ -165,9 +161,7 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_its_own_head(tm
     )
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)]
-)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
 def test_lower_precisions_stay_close_to_float64(dtype, tolerance, tmp_path):
     reference, tokens = make("llama"), tokens_for("causal", tmp_path)
     network = Network(copy.deepcopy(reference).float(), "causal", dtype, 64)

@@ -89,9 +89,7 @@ def test_from_pretrained_loads_the_model_that_was_evaluated(train, test_split, w
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5"])
 def test_a_model_learns_its_answer_and_to_stop(train, tmp_path, kind):
-    data = write_jsonl(
-        tmp_path / "d.jsonl", [{"prompt": f"Item {n}?", "response": "não há"} for n in range(40)]
-    )
+    data = write_jsonl(tmp_path / "d.jsonl", [{"prompt": f"Item {n}?", "response": "não há"} for n in range(40)])
     words = f"data.train={data}", "train.max_steps=60", "train.lr=1e-2", "train.samples=2", "train.dropout=0"
     run = train("job=finetune", f"job.model={{{kind}}}", *words)
     assert [event["answer"] for event in events_of(run, "sample")] == ["não há", "não há"]
@@ -163,9 +161,7 @@ def test_without_bitsandbytes_an_optimizer_falls_back_and_quantizing_fails(train
 
 def test_the_micro_batch_does_not_change_the_curve(train):
     whole = train(*DISTILL, "train.dropout=0", "name=whole")
-    cut = train(
-        *DISTILL, "train.dropout=0", "name=cut", "train.micro_batch=3", "train.gradient_checkpointing=true"
-    )
+    cut = train(*DISTILL, "train.dropout=0", "name=cut", "train.micro_batch=3", "train.gradient_checkpointing=true")
     assert losses(cut) == pytest.approx(losses(whole), rel=1e-5)
 
 
@@ -238,8 +234,7 @@ class TestTeacherCache:
 
     def cached(self, run):
         return {
-            event["split"]: (event["examples"], event["bytes_written"])
-            for event in events_of(run, "teacher_cache")
+            event["split"]: (event["examples"], event["bytes_written"]) for event in events_of(run, "teacher_cache")
         }
 
     def test_it_is_unbiased_and_serves_later_runs(self, train):
@@ -261,9 +256,7 @@ class TestTeacherCache:
 
     def test_it_stays_within_its_budget_and_the_rest_is_computed(self, train, tmp_path):
         rows = [
-            {"prompt": f"{n} {row['prompt']}", "response": "Sim, sim."}
-            for n in range(12)
-            for row in tiny.sample_rows()
+            {"prompt": f"{n} {row['prompt']}", "response": "Sim, sim."} for n in range(12) for row in tiny.sample_rows()
         ]
         words = (
             *DISTILL,
@@ -274,10 +267,5 @@ class TestTeacherCache:
         )
         run = train(*words, "job.teacher_cache=1M", "name=partial")
         assert 0 < self.cached(run)["train"][0] < 1000
-        assert (
-            sum(file.stat().st_size for file in tmp_path.glob("runs/.cache/teachers/**/*.safetensors"))
-            <= 2**20
-        )
-        assert losses(run) == pytest.approx(
-            losses(train(*words, "job.teacher_cache=0", "name=live")), rel=1e-6
-        )
+        assert sum(file.stat().st_size for file in tmp_path.glob("runs/.cache/teachers/**/*.safetensors")) <= 2**20
+        assert losses(run) == pytest.approx(losses(train(*words, "job.teacher_cache=0", "name=live")), rel=1e-6)

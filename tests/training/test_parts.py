@@ -33,9 +33,7 @@ def test_a_cut_keeps_every_example_and_its_limit(sizes, tokens, examples, packed
 @given(st.integers(20, 60), st.integers(1, 70), st.integers(0, 99))
 def test_each_epoch_has_every_example_once_in_a_new_order(count, batch_size, seed):
     steps = steps_per_epoch(count, batch_size)
-    seen = [
-        index for step in range(1, 2 * steps + 1) for index in indices_of_step(step, count, batch_size, seed)
-    ]
+    seen = [index for step in range(1, 2 * steps + 1) for index in indices_of_step(step, count, batch_size, seed)]
     assert sorted(seen[:count]) == sorted(seen[count:]) == list(range(count))
     assert seen[:count] != seen[count:]
 
@@ -110,8 +108,6 @@ def test_cadence_follows_the_data(examples, logging_steps, save_steps):
      ({"tokens_per_example": 3000}, "data.max_length"), ({"parameters": 7 * 10**9}, "train.lora_rank")],
 )  # fmt: skip
 def test_a_slow_run_is_told_the_key_that_helps(change, key):
-    brisk = dict(
-        on_gpu=True, tokens_per_step=8000, tokens_per_example=200, parameters=10**8, recomputes=False
-    )
+    brisk = dict(on_gpu=True, tokens_per_step=8000, tokens_per_example=200, parameters=10**8, recomputes=False)
     assert advise(**brisk) == []
     assert [key in reason for reason in advise(**brisk | change)] == [True]

@@ -39,8 +39,7 @@ def read_blocks(path: Path) -> Generator[str]:
             if "\0" in text:
                 line += text.count("\n", 0, text.index("\0"))
                 raise RequestError(
-                    f"{path}, line {line}: it holds a NUL byte, so the file is damaged or is not text; "
-                    "export it again."
+                    f"{path}, line {line}: it holds a NUL byte, so the file is damaged or is not text; export it again."
                 )
             line += text.count("\n")
             yield text

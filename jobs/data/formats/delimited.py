@@ -109,9 +109,7 @@ def _records(path: Path, lines: Iterator[str], layout: Layout) -> Iterator[tuple
                 raise row_too_large(f"{path}, line {number}")
             yield line + "\n"
 
-    parser = csv.reader(
-        measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True
-    )
+    parser = csv.reader(measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True)
     try:
         for cells in parser:
             yield number, cells

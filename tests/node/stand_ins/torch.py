@@ -47,9 +47,7 @@ def _is_available():
 
 def _properties(index):
     gpu = scene["gpus"][index]
-    return SimpleNamespace(
-        uuid=gpu["uuid"][4:], name=gpu["name"], major=8, minor=0, total_memory=gpu["total"]
-    )
+    return SimpleNamespace(uuid=gpu["uuid"][4:], name=gpu["name"], major=8, minor=0, total_memory=gpu["total"])
 
 
 def ones(*shape, device):
