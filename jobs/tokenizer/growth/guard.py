@@ -1,0 +1,37 @@
+"""Watching memory while the work runs: the workers are given up first, then the work."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from jobs.tokenizer.growth.result import OutOfBudget
+
+_Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass
+class Guard:
+    memory_is_short: Callable[[], bool] = lambda: False
+    on_fallback: Callable[[str], None] = lambda reason: None
+    workers: int = 0
+
+    @property
+    def parallel(self) -> bool:
+        return self.workers > 1
+
+    def fall_back(self, reason: str) -> None:
+        self.workers = 0
+        self.on_fallback(reason)
+
+    def check(self) -> None:
+        if not self.memory_is_short():
+            return
+        if not self.parallel:
+            raise OutOfBudget("memory ran short while the vocabulary was growing")
+        self.fall_back("memory is too short for counting in workers")
+
+    def watch(self, items: Iterable[_Item], every: int) -> Iterator[_Item]:
+        for index, item in enumerate(items):
+            if index % every == 0:
+                self.check()
+            yield item
