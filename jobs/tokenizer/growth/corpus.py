@@ -1,6 +1,7 @@
 """Bounding the text that a vocabulary learns from, and the memory that learning will take."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Sequence
 
 from tokenizers import Tokenizer
@@ -10,11 +11,12 @@ MEAN_TEXT_BYTES = 4 * 2**10
 MAX_CORPUS_BYTES = 64 * 2**20
 
 # Fitted to peaks that benchmarks/vocabulary.py measures, with a margin.
-_FIXED_BYTES = 8 * 2**20
-_BYTES_PER_TOKEN = {"BPE": 900, "Unigram": 1800, "WordPiece": 700}
-_BYTES_PER_WORD_BYTE = 90
+_FIXED_BYTES = 4 * 2**20
+_BYTES_PER_TOKEN = {"BPE": 950, "Unigram": 1900, "WordPiece": 700}
+_BYTES_PER_ASCII_WORD_BYTE, _BYTES_PER_OTHER_WORD_BYTE = 40, 85  # other scripts split into more tokens
 _BYTES_PER_TEXT_BYTE = 2
 _WORKER_BYTES = 32 * 2**20
+_SURVEYED_BYTES = 2 * 2**20
 
 
 def bounded_corpus(texts: Iterable[str], cap: int) -> list[str]:
@@ -46,8 +48,17 @@ def estimate_bytes(tokenizer: Tokenizer, texts: Sequence[str], workers: int = 0)
     """What `grow` will need at its peak. It follows the vocabulary and the distinct words, not the length."""
     per_token = _BYTES_PER_TOKEN.get(type(tokenizer.model).__name__, max(_BYTES_PER_TOKEN.values()))
     vocabulary = per_token * int(tokenizer.get_vocab_size(with_added_tokens=False))
-    distinct = {word for text in texts for word in text.split()}
-    words = _BYTES_PER_WORD_BYTE * sum(len(word.encode(errors="ignore")) + 1 for word in distinct)
-    text = _BYTES_PER_TEXT_BYTE * sum(len(text.encode(errors="ignore")) for text in texts)
+    length = sum(len(text.encode(errors="ignore")) for text in texts)
+    words, text = _word_bytes(texts, one_in=1 + length // _SURVEYED_BYTES), _BYTES_PER_TEXT_BYTE * length
     in_workers = workers * (_WORKER_BYTES + vocabulary) + text if workers > 1 else 0
     return _FIXED_BYTES + vocabulary + words + text + in_workers
+
+
+def _word_bytes(texts: Sequence[str], one_in: int) -> int:
+    """From a sample of the distinct words, by hash: the estimate must not itself use up the memory."""
+    words = (word for text in texts for word in text.encode(errors="ignore").split())
+    total = 0
+    for word in {word for word in words if zlib.crc32(word) % one_in == 0}:
+        other = sum(byte > 127 for byte in word)
+        total += _BYTES_PER_ASCII_WORD_BYTE * (len(word) + 1 - other) + _BYTES_PER_OTHER_WORD_BYTE * other
+    return total * one_in

@@ -43,22 +43,12 @@ class WordRules:
 
 def count_words(tokenizer: Tokenizer, rules: WordRules, texts: Iterable[str], guard: Guard) -> Counter[Word]:
     """A character that falls back to several bytes is given as itself, though it is no token yet."""
-    split, model = Splitter(tokenizer), tokenizer.model
-    spellings: Counter[str] = Counter()
-    for text in guard.watch(texts, every=64):
-        spellings.update(split(text))
-
+    model = tokenizer.model
     words: Counter[Word] = Counter()
-    since_check = 0
-    while spellings:
-        spelling, count = spellings.popitem()
+    for spelling, count in guard.drain(Splitter(tokenizer).count(texts, guard)):
         tokens = [None if t.id == rules.unknown_id else sys.intern(t.value) for t in model.tokenize(spelling)]
         for word in _cut(_rejoin_bytes(tokens, rules) if rules.fallback_bytes else tokens, rules):
             words[word] += count
-        # By length: without pre-splitting, one spelling is a whole text.
-        if (since_check := since_check + len(spelling)) > 20_000:
-            since_check = 0
-            guard.check()
     return words
 
 

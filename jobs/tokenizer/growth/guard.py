@@ -1,12 +1,14 @@
 """Watching memory while the work runs: the workers are given up first, then the work."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from jobs.tokenizer.growth.result import OutOfBudget
 
 _Item = TypeVar("_Item")
+_CHARACTERS_PER_CHECK = 20_000
 
 
 @dataclasses.dataclass
@@ -35,3 +37,13 @@ class Guard:
             if index % every == 0:
                 self.check()
             yield item
+
+    def drain(self, counts: Counter[str]) -> Iterator[tuple[str, int]]:
+        """Empty `counts` as it is read. Checks go by length, as one entry may be a whole text."""
+        characters = 0
+        while counts:
+            text, count = counts.popitem()
+            if (characters := characters + len(text)) > _CHARACTERS_PER_CHECK:
+                characters = 0
+                self.check()
+            yield text, count
