@@ -9,9 +9,8 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"
 )
 CLASSES = ["en", "pt"]
-_DECODER = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_key_value_heads=2, head_dim=8)
-_DECODER["num_hidden_layers"] = 2
 _ENCODER = dict(hidden_size=32, intermediate_size=48, num_attention_heads=4, num_hidden_layers=2)
+_DECODER = _ENCODER | dict(num_key_value_heads=2, head_dim=8)
 _T5 = dict(d_model=32, d_kv=8, d_ff=48, num_heads=4, num_layers=2, decoder_start_token_id=0)
 _BART = dict(d_model=32, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=48, decoder_ffn_dim=48)
 
