@@ -154,7 +154,9 @@ def needed_flops(files: ModelFiles, examples: list[Encoded], passes: int, head_o
         for name in [] if head_only else weights.keys():
             shape = weights.get_slice(name).get_shape()
             if len(shape) == 2 and any(part.isdigit() for part in name.split(".")):  # a matrix inside a layer
-                reads_targets = name.startswith("decoder") and not name.endswith(("cAttention.k.weight", "cAttention.v.weight"))
+                reads_targets = name.startswith("decoder") and not name.endswith(
+                    ("cAttention.k.weight", "cAttention.v.weight")
+                )
                 products += shape[0] * shape[1] * (targets if reads_targets else inputs)
     return 2.0 * passes * products
 
@@ -191,7 +193,9 @@ def random_llama(folder: Path, **changes: Any) -> str:
     backend = tokenizers.ByteLevelBPETokenizer()
     backend.train([SAMPLE], vocab_size=2000, min_frequency=1, special_tokens=["<end>"], show_progress=False)
     tokenizer = tokenizers.Tokenizer.from_str(backend.to_str())
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(folder / "llama")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
+        folder / "llama"
+    )
     return str(folder / "llama")
 
 

@@ -112,9 +112,7 @@ def report(name: str, corpus: list[str], held_out: list[str], english: list[str]
     print(f"{name}: {len(growth.parts):,} new tokens, {growth.mended} of them mending; exact: {growth.exact}")
     print(f"  tokens saved    Portuguese {saved:.1%}, English {saved_english:.2%}")
     print(f"  round trips     {matches(before, held_out)} -> {intact} of {len(held_out)}")
-    print(
-        f"                  {but_for_spacing} but for whitespace; {matches(before, after)} decode as before"
-    )
+    print(f"                  {but_for_spacing} but for whitespace; {matches(before, after)} decode as before")
     print(f"  unknown tokens  {count_unknown(old, held_out):,} -> {count_unknown(new, held_out):,}")
     print(f"  cost            {cost}", flush=True)
     if name != GPT2:

@@ -5,7 +5,7 @@ python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=dis
 
 import dataclasses
 
-from jobs.tokenizer.vocabulary import knows_every_token
+from jobs.tokenizer.comparison import knows_every_token
 from jobs.training.checks import (
     TrainingSettings,
     check_data,
@@ -77,21 +77,14 @@ def run(job: Job) -> None:
     teacher_files = stages.pinned_model(job, "teacher")
     student_files = teacher_files if settings.student_layers else stages.pinned_model(job, "student")
     dtype = stages.settle_precision(job, teacher_files, student_files)
-    frozen = stages.load_frozen(job, teacher_files, dtype, settings.teacher_quantize)
-    student = stages.load_trainable(job, student_files, dtype, frozen.labels, settings.student_layers)
+    teacher = stages.load_frozen(job, teacher_files, dtype, settings.teacher_quantize)
+    student = stages.load_trainable(job, student_files, dtype, teacher.labels, settings.student_layers)
 
     limit = stages.tune_memory(job, student, stages.longest_example(job, student, splits), distils=True)
-    obstacle = "job.loss=mse needs the teacher's own vocabulary" if settings.loss == "mse" else None
-    alignment = stages.refit(job, student, splits, limit, obstacle)
-    encoder = stages.encoder_for(job, student, alignment, teacher_files.max_positions)
-    data = stages.tokenize_data(job, splits, encoder)
-
-    teacher = stages.Teacher(frozen.network, alignment)
+    refit = stages.Refit(job, student, splits, limit, teacher)
+    course = stages.Course(job, student, splits, limit, refit, teacher)
     identity = f"{teacher_files.pin} {settings.teacher_quantize}"
-    stages.cache_teacher(
-        job, teacher, identity, data, limit, _parse_budget(settings.teacher_cache, "job.teacher_cache")
-    )
-    distillation = stages.distillation_between(job, student, frozen, alignment)
-    job.report(teacher_parameters=frozen.size())
-    objective = stages.Objective(student.network, limit, teacher, distillation)
-    stages.train_and_save(job, student, objective, splits, encoder, data)
+    stages.cache_teacher(job, course, identity, _parse_budget(settings.teacher_cache, "job.teacher_cache"))
+    job.report(teacher_parameters=teacher.size())
+    stages.train_and_evaluate(job, course)
+    stages.save_result(job, student)

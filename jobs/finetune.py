@@ -36,7 +36,6 @@ def run(job: Job) -> None:
     model = stages.load_trainable(job, files, stages.settle_precision(job, files), labels)
 
     limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)
-    stages.refit(job, model, splits, limit)
-    encoder = stages.encoder_for(job, model)
-    data = stages.tokenize_data(job, splits, encoder)
-    stages.train_and_save(job, model, stages.Objective(model.network, limit), splits, encoder, data)
+    refit = stages.Refit(job, model, splits, limit)
+    stages.train_and_evaluate(job, stages.Course(job, model, splits, limit, refit))
+    stages.save_result(job, model)

@@ -39,6 +39,7 @@ class Splits:
     train: Split
     valid: Split
     test: Split | None
+    train_count: int
     labels: list[str] | None
     sample: list[Example]
     """Seeded, and of the training split alone."""
@@ -49,6 +50,10 @@ class Splits:
 
     def __iter__(self) -> Iterator[Split]:
         return (split for split in (self.train, self.valid, self.test) if split)
+
+    def without_training_examples(self, indices: list[int]) -> "Splits":
+        key = hashlib.sha256(f"{self.train.key} without {indices}".encode()).hexdigest()
+        return dataclasses.replace(self, train=Split("train", key, self.train, frozenset(indices))) if indices else self
 
 
 def open_readers(data: Data) -> dict[str, Reader]:
@@ -105,7 +110,9 @@ def survey(config: Config, sample_size: int) -> Splits:
                 "so their figures will look better than the model is: remove the repeated rows."
             )
     sample = [_shortened(example) for _, example in drawn[held_count:][:sample_size]]
-    return Splits(train, valid, given.get("test"), sorted(labels) or None, sample, hashes, notes, warnings)
+    return Splits(
+        train, valid, given.get("test"), len(trained), sorted(labels) or None, sample, hashes, notes, warnings
+    )
 
 
 def _draw(reader: Reader, count: int, seed: int) -> tuple[list[tuple[int, Example]], "array[int]", Counter[str]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
@@ -39,6 +40,7 @@ class Tokens:
         self.counts = Counts(**json.loads((folder / "counts.json").read_text()))
         self._inputs, self._targets = (_map(folder / name, np.int32) for name in ("inputs", "targets"))
         self._ends = _map(folder / "ends", np.int64).reshape(-1, 2)
+        self.dropped: list[int] = _map(folder / "dropped", np.int64).tolist()
 
     def __len__(self) -> int:
         return self.counts.examples
@@ -46,10 +48,6 @@ class Tokens:
     def __getitem__(self, index: int) -> Encoded:
         (input_start, target_start), (input_end, target_end) = self._ends[index], self._ends[index + 1]
         return Encoded(self._inputs[input_start:input_end], self._targets[target_start:target_end])
-
-    def lengths(self) -> NDArray[np.int64]:
-        """Of the inputs and of the targets, a row for each example."""
-        return np.diff(self._ends, axis=0)
 
 
 def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:
@@ -64,12 +62,18 @@ def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:
 def _write(folder: Path, examples: Iterable[Example], encoder: Encoder) -> None:
     counts, ends = Counts(), np.zeros((1, 2), np.int64)
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in ("inputs", "targets", "ends")}
+        files = {
+            name: stack.enter_context((folder / name).open("wb")) for name in ("inputs", "targets", "ends", "dropped")
+        }
         files["ends"].write(ends.tobytes())
         for batch in _batches(examples):
             encoded = encoder.encode(batch)
             target_counts = [example.target_count for example in encoded]
-            kept = [e for e, count in zip(encoded, target_counts, strict=True) if count and len(e.inputs)]
+            is_kept = np.array(
+                [bool(count and len(e.inputs)) for e, count in zip(encoded, target_counts, strict=True)], bool
+            )
+            kept = list(itertools.compress(encoded, is_kept))
+            files["dropped"].write((np.flatnonzero(~is_kept) + counts.examples + counts.dropped).tobytes())
             counts.dropped += len(encoded) - len(kept)
             if not kept:
                 continue

@@ -1,16 +1,15 @@
-"""Loading a model to train or to teach, and saving the result."""
+"""Loading a model to train or to teach."""
 
 import dataclasses
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from jobs.data.encoding import load_tokenizer
+from jobs.models.embeddings import NewRows
 from jobs.models.layers import compile_layers, keep_layers
-from jobs.models.locate import LABELS_FILE, ModelFiles
+from jobs.models.locate import ModelFiles
 from jobs.models.network import Network
 from launcher.api import Job, JobError
 
@@ -31,10 +30,13 @@ class Model:
     adapter: Any = None
     """The PeftModel around `network.model`, under LoRA."""
     base_is_altered: bool = False
-    """Then an adapter alone could not be loaded, so the result is saved merged."""
+    """Cut, grown or merged, so that an adapter alone could not be loaded."""
+    new_rows: NewRows | None = None
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
-        return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+        rows, named = self.new_rows, self.network.model.named_parameters()
+        whole = {name: p for name, p in named if p.requires_grad and not (rows and rows.owns(p))}
+        return whole | (rows.parameters if rows else {})
 
     def size(self) -> int:
         """Parameters, less any adapter's."""
@@ -62,28 +64,13 @@ def load_trainable(
     return model
 
 
-def load_frozen(job: Job, files: ModelFiles, dtype: torch.dtype, quantize: str) -> Model:
+def load_frozen(
+    job: Job, files: ModelFiles, dtype: torch.dtype, quantize: str = "none", event: str = "teacher"
+) -> Model:
     weights = _load(job, files, dtype, quantize, files.labels, dropout=None).requires_grad_(False)
     model = _assemble(job, files, weights, dtype, files.labels)
-    _announce(job, "teacher", model, "frozen")
+    _announce(job, event, model, "frozen")
     return model
-
-
-def save(model: Model, folder: Path) -> None:
-    """A whole model, or under LoRA an adapter that names its base. `from_pretrained` loads either."""
-    with model.network.unpacked():
-        if model.adapter is None:
-            model.network.model.save_pretrained(folder)
-        elif model.base_is_altered:
-            model.adapter.merge_and_unload().save_pretrained(folder)
-        else:
-            config = model.adapter.peft_config["default"]
-            config.base_model_name_or_path, config.revision = model.files.name, model.files.revision
-            model.adapter.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # an empty form
-            if model.labels:
-                (folder / LABELS_FILE).write_text(json.dumps({"labels": model.labels}), encoding="utf-8")
-    model.tokenizer.save_pretrained(folder)
 
 
 def bitsandbytes_error() -> str | None:

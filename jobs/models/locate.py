@@ -109,7 +109,8 @@ def locate(name: str, key: str, *, download: bool = True, pin: str | None = None
         folder = _cached(name, wanted or None) or _download(name, wanted or None, key, weights=download)
         revision = folder.name
     base = None
-    if (adapter_file := folder / "adapter_config.json").is_file():
+    # An adapter with a config.json beside it carries its own base, and transformers loads the two as one.
+    if (adapter_file := folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         adapter = _read_json(adapter_file)
         at = f"@{adapter['revision']}" if adapter.get("revision") else ""
         base = locate(adapter["base_model_name_or_path"] + at, f"{key}'s base", download=download)

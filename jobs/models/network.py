@@ -49,6 +49,15 @@ class Network:
             (outputs,) = taken
         return outputs.flatten(0, -2).index_select(0, batch.positions)
 
+    def expect_gradients(self) -> None:
+        """Have the embeddings' backward pass add to the rows that were read, and not build a whole new table."""
+        table = self.model.get_input_embeddings().weight
+        if table.requires_grad and table.grad is None and table.is_cpu:  # on CUDA, adding them would synchronise
+            table.grad = torch.zeros_like(table)
+            for module in self.model.modules():
+                if isinstance(module, torch.nn.Embedding) and module.weight is table:
+                    module.sparse = True
+
     @torch.no_grad()
     def find_head(self) -> None:
         """Call again after replacing the model's output layer."""

@@ -1,139 +1,131 @@
-"""The refit stage: decide once whether the vocabulary grows, and apply that decision in every attempt."""
+"""The refit stage: rounds of growth, each decided once and then replayed by every later attempt."""
 
-import copy
 import dataclasses
-import gc
-import json
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
 
-import torch
-from tokenizers import Tokenizer
-
-from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
-from jobs.data.token_cache import tokenize
+from jobs.models import embeddings
 from jobs.models.loading import Model
+from jobs.tokenizer.adoption import adopt
 from jobs.tokenizer.alignment import Alignment
-from jobs.tokenizer.bpe import Growth, grow, is_byte_level_bpe
+from jobs.tokenizer.decision import Decider, Decision, texts_of
+from jobs.tokenizer.growth import Growth, bounded_corpus, count_unknown, install
 from jobs.training.batches import MicroBatchLimit
-from jobs.training.evaluation import evaluate
-from jobs.training.objective import Objective
-from launcher.api import Job, format_bytes
+from jobs.training.cadence import plan_cadence
+from launcher.api import Job
 
-_COLLECT_ABOVE, _SKIP_ABOVE = 0.70, 0.85
-_BYTES_PER_CHARACTER, _FIXED_BYTES = 30, 64 * 2**20
-_WORTHWHILE_SAVING = 0.05
-_JUDGED_EXAMPLES = 32
+_LEAST_TOKENS_IN_A_ROUND = 100  # each round tokenises the data again, so there are not to be hundreds
 
 
-def refit(
-    job: Job, model: Model, splits: Splits, limit: MicroBatchLimit, obstacle: str | None = None
-) -> Alignment | None:
-    """Grow the model's tokenizer and embeddings, or record why not. `obstacle` is the caller's own reason."""
-    size = len(model.tokenizer)
-    if not (decision := job.recall("refit")):
-        growth, reason, details = _decide(job, model, splits, limit, obstacle)
-        decision = {"growth": growth and dataclasses.asdict(growth), "reason": reason, "details": details}
-        job.remember("refit", decision)
-    parts = decision["growth"]["parts"] if decision["growth"] else []
-    job.event(
-        "refit_done" if parts else "refit_skipped",
-        decision["reason"],
-        reason=decision["reason"],
-        vocabulary_before=size,
-        vocabulary_after=size + len(parts),
-        **decision["details"],
-    )
-    if not parts:
-        return None
-    _apply(model, Growth(**decision["growth"]))
-    return Alignment(size, parts)
+class Refit:
+    """Made before training, which is the first round. Later ones come every `refit.every_samples` examples."""
 
+    def __init__(
+        self, job: Job, model: Model, splits: Splits, limit: MicroBatchLimit, teacher: Model | None = None
+    ) -> None:
+        self._job, self._model, self._settings = job, model, job.config.refit
+        self._decider = Decider(job, model, splits, limit, has_teacher=teacher is not None)
+        self._obstacle = _obstacle(job, model, teacher)
+        self._parts: list[list[int]] = []
+        own_size = len(model.tokenizer)
+        if teacher and (count := adopt(model, teacher)):
+            job.event("tokenizer_adopted", f"the student takes the teacher's {count:,} added tokens", tokens=count)
+        self._base_size = len(model.tokenizer)
 
-def _decide(
-    job: Job, model: Model, splits: Splits, limit: MicroBatchLimit, obstacle: str | None
-) -> tuple[Growth | None, str, dict[str, Any]]:
-    settings, backend = job.config.refit, model.tokenizer.backend_tokenizer
-    texts = [text for example in splits.sample for text in example.texts()][: settings.corpus_cap]
-    if (memory := job.memory()).used > _COLLECT_ABOVE * memory.limit:
-        gc.collect()
-        memory = job.memory()
-    details: dict[str, Any] = {"memory": dataclasses.asdict(memory)}
-    embeddings = model.network.model.get_input_embeddings().weight
-    copies = 0 if embeddings.is_cuda else 2 * embeddings.nbytes
-    need = _FIXED_BYTES + _BYTES_PER_CHARACTER * sum(map(len, texts)) + copies
+        train, every = job.config.train, self._settings.every_samples
+        total_steps = plan_cadence(train, splits.train_count).total_steps
+        self._steps: list[int] = []
+        if every and not self._obstacle:
+            marks = range(every, (total_steps - 1) * train.batch_size + 1, every)
+            self._steps = sorted({-(-mark // train.batch_size) for mark in marks})
+            del self._steps[max(self._settings.new_tokens // _LEAST_TOKENS_IN_A_ROUND - 1, 1) :]
 
-    if settings.mode == "never":
-        return None, "refit.mode=never", details
-    if memory.used > _SKIP_ABOVE * memory.limit or need > memory.free:
-        in_use = f"{format_bytes(memory.used)} of {format_bytes(memory.limit)} ({memory.source}) is in use"
-        return None, f"memory is short: {in_use}, and the refit needs about {format_bytes(need)}", details
-    if model.network.family != "causal" or not is_byte_level_bpe(json.loads(backend.to_str())):
-        obstacle = "only causal models with byte-level BPE can grow"
-    if model.adapter is not None:
-        obstacle = "under LoRA the embeddings are frozen"
-    if obstacle:
-        return None, obstacle, details
+        first = self._round(0, lambda: texts_of(splits.sample))
+        if first.harms:
+            self._obstacle = "growth made this model worse before training"
+        elif self._steps:  # now, so that the optimizer's state never has to change shape
+            embeddings.reserve(model.network, len(model.tokenizer), self._base_size + self._settings.new_tokens)
+        if len(model.tokenizer) > own_size or (self._steps and not first.harms):
+            model.base_is_altered = True
+            model.new_rows = embeddings.NewRows(model.network, own_size) if model.adapter else None
+        self._warn_of_unknown(splits)
 
-    growth = grow(backend, texts, settings.new_tokens, settings.min_frequency)
-    held_out = [text for example, _ in zip(splits.valid, range(500), strict=False) for text in example.texts()]
-    before, after = (_count_tokens(t, held_out) for t in (backend, Tokenizer.from_str(growth.tokenizer_json)))
-    saved = details["tokens_saved"] = 1 - after / before
-    summary = f"{len(growth.parts):,} new tokens save {saved:.1%} on held-out text"
-    if not growth.parts or (settings.mode == "auto" and saved < _WORTHWHILE_SAVING):
-        return None, f"{summary}, which is not worth it", details
-    if settings.mode == "auto":
-        old, new = details["bits_per_byte"] = _compare(job, model, growth, splits, limit)
-        if new > old:
-            return None, f"{summary}, but worsen its bits per byte from {old:.3f} to {new:.3f}", details
-        summary += f", and take its bits per byte from {old:.3f} to {new:.3f}"
-    return growth, summary, details
+    @property
+    def alignment(self) -> Alignment | None:
+        return Alignment(self._base_size, self._parts) if self._parts else None
 
+    @property
+    def has_later_rounds(self) -> bool:
+        return bool(self._steps) and not self._obstacle
 
-def _count_tokens(tokenizer: Tokenizer, texts: list[str]) -> int:
-    return sum(len(encoding) for encoding in tokenizer.encode_batch_fast(texts, add_special_tokens=False))
+    def catch_up(self, step: int) -> bool:
+        """Take on the tokens of the rounds before a checkpoint, which has their rows. Tell if there were any."""
+        growths = [decision.growth for at in self._steps if at < step and (decision := self._recall(at))]
+        for growth in filter(None, growths):
+            self._install(growth)
+        return any(growths)
 
+    def after_step(self, step: int, recent_texts: Callable[[], Iterable[str]]) -> bool:
+        """Hold a round if one is due. Tell if the tokenizer changed."""
+        return step in self._steps and self._round(step, recent_texts).growth is not None
 
-def _compare(job: Job, model: Model, growth: Growth, splits: Splits, limit: MicroBatchLimit) -> list[float]:
-    """Validation bits per byte without and with the growth. The model is left as it was."""
-
-    def bits_per_byte() -> float:
-        tokens = tokenize(splits.valid, Encoder(model.tokenizer, "causal", job.config.data.max_length), job.cache_dir)
-        indices = range(min(len(tokens), _JUDGED_EXAMPLES))
-        return (
-            evaluate(Objective(model.network, limit), tokens, model.tokenizer, indices)["bits_per_byte"]
-            if indices
-            else 0
+    def _round(self, step: int, texts: Callable[[], Iterable[str]]) -> Decision:
+        if not (decision := self._recall(step)):
+            left = self._settings.new_tokens - len(self._parts)
+            share = left // (1 + sum(at > step for at in self._steps))
+            if self._obstacle or not share:
+                reason = self._obstacle or "refit.new_tokens are all in use"
+                decision = Decision(reason, details={"memory": dataclasses.asdict(self._job.memory())})
+            else:
+                decision = self._decider.decide(texts(), share, is_first=step == 0)
+            self._job.remember(f"refit-{step}", dataclasses.asdict(decision))
+        size, network = len(self._model.tokenizer), self._model.network
+        if growth := decision.growth:
+            self._install(growth)
+            embeddings.reserve(network, size, size + len(growth.parts))
+            embeddings.start_as_mean_of_parts(network, size, growth.parts)
+            if self._model.new_rows:
+                self._model.new_rows.read_from_tables(size)
+        self._job.event(
+            "refit_done" if growth else "refit_skipped",
+            f"after step {step}: {decision.reason}" if step else decision.reason,
+            step=step,
+            reason=decision.reason,
+            vocabulary_before=size,
+            vocabulary_after=len(self._model.tokenizer),
+            mended=growth.mended if growth else 0,
+            **{"tokens_saved": 0.0} | decision.details,
         )
+        return decision
 
-    tokenizer, weights = model.tokenizer, model.network.model
-    rows = len(weights.get_input_embeddings().weight)
-    spare_rows = [table[len(tokenizer) :].clone() for table in _tables(model)]
-    before = bits_per_byte()
-    _apply(model, growth)
-    after = bits_per_byte()
-    model.tokenizer = tokenizer
-    _resize(model, rows)
-    for table, spare in zip(_tables(model), spare_rows, strict=True):
-        table[len(tokenizer) :] = spare
-    return [before, after]
+    def _recall(self, step: int) -> Decision | None:
+        if not (stored := self._job.recall(f"refit-{step}")):
+            return None
+        return Decision(**stored | {"growth": stored["growth"] and Growth(**stored["growth"])})
 
+    def _install(self, growth: Growth) -> None:
+        def in_base_tokens(token: int) -> list[int]:
+            return [token] if token < self._base_size else self._parts[token - self._base_size]
 
-def _apply(model: Model, growth: Growth) -> None:
-    size = len(model.tokenizer)
-    model.tokenizer = copy.deepcopy(model.tokenizer)
-    model.tokenizer.backend_tokenizer.model = Tokenizer.from_str(growth.tokenizer_json).model
-    _resize(model, max(size + len(growth.parts), len(model.network.model.get_input_embeddings().weight)))
-    for table in _tables(model):
-        table[size : size + len(growth.parts)] = torch.stack([table[run].mean(0) for run in growth.parts])
+        self._parts += [[part for token in run for part in in_base_tokens(token)] for run in growth.parts]
+        self._model.tokenizer = install(self._model.tokenizer, growth)
 
-
-def _resize(model: Model, rows: int) -> None:
-    model.network.model.resize_token_embeddings(rows, mean_resizing=False)
-    model.network.find_head()
+    def _warn_of_unknown(self, splits: Splits) -> None:
+        texts = bounded_corpus(itertools.chain(texts_of(splits.sample), texts_of(splits.valid)), 500)
+        if count := count_unknown(self._model.tokenizer.backend_tokenizer, texts):
+            message = (
+                f"The tokenizer cannot write {count:,} pieces of {len(texts):,} sampled texts, so the model will "
+                "neither read nor produce them: the refit mends those of the training split, or of a teacher's."
+            )
+            self._job.event("warning", message, message=message, unknown=count)
 
 
-def _tables(model: Model) -> list[torch.Tensor]:
-    """Whatever has a row for each token."""
-    inputs, outputs = model.network.model.get_input_embeddings(), model.network.model.get_output_embeddings()
-    return [table.data for table in (inputs.weight, outputs.weight, outputs.bias) if table is not None]
+def _obstacle(job: Job, model: Model, teacher: Model | None) -> str | None:
+    if job.config.refit.mode == "never":
+        return "refit.mode=never"
+    if teacher and model.network.family != "causal":
+        return "only a causal student's new tokens align with the teacher's old ones"
+    if teacher and job.settings.loss == "mse":
+        return "job.loss=mse compares logits, which new tokens do not have in the teacher"
+    return None

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from jobs.models.loading import Model
 from jobs.training.optimizer import Updater
 from launcher.api import Job, JobError, remove_drafts, whole_folder
 
@@ -29,8 +29,8 @@ class Position:
 
 
 class Checkpoints:
-    def __init__(self, job: Job, parameters: dict[str, nn.Parameter], updater: Updater) -> None:
-        self._job, self._parameters, self._updater = job, parameters, updater
+    def __init__(self, job: Job, model: Model, updater: Updater) -> None:
+        self._job, self._model, self._parameters, self._updater = job, model, model.trainable(), updater
         self._best_steps: dict[int, int | None] = {}
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
@@ -97,3 +97,5 @@ class Checkpoints:
     def _load_weights(self, state: dict[str, Any]) -> None:
         for name, parameter in self._parameters.items():
             parameter.copy_(state["weights"].pop(name))
+        if self._model.new_rows:
+            self._model.new_rows.write_to_tables()

@@ -4,48 +4,51 @@ import time
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from jobs.data.token_cache import Tokens
-from jobs.models.loading import Model
-from jobs.training.batches import indices_of_step
+from jobs.memory.allocator import keep_freed_memory
 from jobs.training.cadence import SAVE_SECONDS, plan_cadence
 from jobs.training.checkpoints import Checkpoints
+from jobs.training.course import Course
 from jobs.training.evaluation import evaluate, evaluated_indices, record_evaluation
 from jobs.training.meter import Meter
-from jobs.training.objective import MicroBatch, Objective
+from jobs.training.objective import MicroBatch
 from jobs.training.optimizer import Updater, default_lr, lr_factor
 from launcher.api import Job, Stopped
 
+_AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW take
+
 
 class Trainer:
-    def __init__(self, job: Job, model: Model, objective: Objective, data: dict[str, Tokens]) -> None:
-        self.job, self.model, self.objective, self.data = job, model, objective, data
-        self.settings = job.config.train
-        self.cadence = plan_cadence(self.settings, len(data["train"]))
-        self.peak_lr = self.settings.lr or default_lr(self.settings, model.network.family)
-        parameters = model.trainable()
-        self.updater = Updater(list(parameters.values()), self.settings, model.network.dtype, self._warn)
-        self.checkpoints = Checkpoints(job, parameters, self.updater)
+    def __init__(self, job: Job, course: Course) -> None:
+        self.job, self.course, self.model, self.settings = job, course, course.model, job.config.train
+        network, parameters = self.model.network, list(self.model.trainable().values())
+        self.cadence = plan_cadence(self.settings, len(course.data["train"]))
+        self.peak_lr = self.settings.lr or default_lr(self.settings, network.family)
+        self.updater = Updater(parameters, self.settings, network.dtype, self._warn)
+        self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
+        course.resume_at(self.position.step)
+        if job.device == "cpu" and job.memory().free > _AMPLE_BYTES_PER_PARAMETER * self.model.size():
+            keep_freed_memory()
 
     def train(self) -> None:
         """Leave the model with its final weights, or under early stopping with its best."""
         position, cadence = self.position, self.cadence
         meter = self._announce()
         self._validate_if_due()
-        upcoming = self._prepare(position.step + 1)
+        upcoming = self.course.prepare(position.step + 1)
         while position.step < cadence.total_steps and not self._is_out_of_patience():
             self._stop_if_asked()
-            meter.start_step()
-            step, micro_batches = position.step + 1, upcoming
-            lr = self.peak_lr * lr_factor(step, cadence.total_steps, self.settings)
+            if self.course.grow_after(position.step):
+                upcoming = self.course.prepare(position.step + 1)
 
-            self.model.network.model.train()
-            torch.manual_seed(_step_seed(self.job.config.seed, step))
-            loss = self.objective.backward(micro_batches, self.updater.loss_scale())
-            grad_norm = self.updater.update(lr)
-            upcoming = self._prepare(step + 1)  # while a GPU is still at work: `item` is the step's one wait
-            meter.end_step(step, loss.item(), grad_norm.item(), lr, sum(m.tokens for m in micro_batches))
+            meter.start_step()
+            step, tokens = position.step + 1, sum(micro.tokens for micro in upcoming)
+            lr = self.peak_lr * lr_factor(step, cadence.total_steps, self.settings)
+            loss, grad_norm = self._take_step(step, upcoming, lr)
+            upcoming = self.course.prepare(step + 1)  # while a GPU is still at work: `item` is the one wait
+            meter.end_step(step, loss.item(), grad_norm.item(), lr, tokens)
 
             position.step = step
             self._validate_if_due()
@@ -55,13 +58,19 @@ class Trainer:
         self._keep_best()
 
     def test(self) -> None:
-        if "test" in self.data:
+        if "test" in self.course.data:
             self._evaluate("test", self._result_step())
 
-    def _prepare(self, step: int) -> list[MicroBatch]:
-        tokens = self.data["train"]
-        indices = indices_of_step(step, len(tokens), self.settings.batch_size, self.job.config.seed)
-        return self.objective.prepare(tokens, indices)
+    def _take_step(self, step: int, micro_batches: list[MicroBatch], lr: float) -> tuple[Tensor, Tensor]:
+        self.model.network.model.train()
+        torch.manual_seed(_step_seed(self.job.config.seed, step))
+        loss = self.course.objective.backward(micro_batches, self.updater.loss_scale())
+        if new_rows := self.model.new_rows:
+            new_rows.take_gradients()
+        grad_norm = self.updater.update(lr)
+        if new_rows:
+            new_rows.write_to_tables()
+        return loss, grad_norm
 
     def _validate_if_due(self) -> None:
         position, step = self.position, self.position.step
@@ -78,9 +87,9 @@ class Trainer:
             self.checkpoints.save(position)
 
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
-        tokens = self.data[split]
+        tokens = self.course.data[split]
         indices = evaluated_indices(self.job, tokens)
-        figures = evaluate(self.objective, tokens, self.model.tokenizer, indices, self._stop_if_asked)
+        figures = evaluate(self.course.objective, tokens, self.model.tokenizer, indices, self._stop_if_asked)
         record_evaluation(self.job, split, step, figures)
         return figures
 

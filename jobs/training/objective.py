@@ -45,6 +45,7 @@ class Objective:
 
         The loss is the mean over all the step's targets, so it is the same however the step is cut.
         """
+        self.network.expect_gradients()
         targets = sum(len(micro.batch.targets) for micro in micro_batches)
         sums = [self._backward_sum(micro, loss_scale.double() / targets) for micro in micro_batches]
         return torch.stack(sums).sum() / targets

@@ -65,7 +65,7 @@ class Updater:
             self.optimizer.found_inf = (~norm.isfinite()).float()
             self.optimizer.step()
         self._scaler.update()
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=False)
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,41 +2,35 @@
 
 import itertools
 
-import torch
-
 from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
-from jobs.data.stage import read_data, tokenize_data
-from jobs.data.token_cache import Tokens
+from jobs.data.stage import read_data
 from jobs.memory.tuning import tune_memory, use_allocation
-from jobs.models.loading import Model, load_frozen, load_trainable, save
+from jobs.models.loading import Model, load_frozen, load_trainable
 from jobs.models.locate import ModelFiles, locate
 from jobs.models.precision import settle_precision
-from jobs.tokenizer.alignment import Alignment
-from jobs.tokenizer.refit import refit
+from jobs.models.saving import save_result
+from jobs.tokenizer.refit import Refit
+from jobs.training.batches import MicroBatchLimit
+from jobs.training.course import Course
 from jobs.training.loop import Trainer
-from jobs.training.losses import Distillation
-from jobs.training.objective import Objective
 from jobs.training.samples import show_samples
-from jobs.training.teacher import Teacher
 from jobs.training.teacher_cache import cache_teacher
 from launcher.api import Job, JobError
 
 __all__ = [
-    "Objective",
-    "Teacher",
+    "Course",
+    "MicroBatchLimit",
+    "Refit",
     "cache_teacher",
-    "distillation_between",
-    "encoder_for",
     "load_frozen",
     "load_trainable",
     "longest_example",
     "pinned_model",
     "read_data",
-    "refit",
+    "save_result",
     "settle_precision",
-    "tokenize_data",
-    "train_and_save",
+    "train_and_evaluate",
     "tune_memory",
     "use_allocation",
 ]
@@ -52,36 +46,19 @@ def pinned_model(job: Job, key: str) -> ModelFiles:
     return files
 
 
-def encoder_for(job: Job, model: Model, alignment: Alignment | None = None, max_width: int | None = None) -> Encoder:
-    limits = (alignment.widths, max_width) if alignment else (None, None)
-    return Encoder(model.tokenizer, model.network.family, job.config.data.max_length, model.labels, *limits)
-
-
 def longest_example(job: Job, model: Model, splits: Splits) -> int:
     """Exact where the sample is the whole training split; else the most that `data.max_length` allows."""
     if len(splits.sample) >= job.config.refit.corpus_cap:
         return job.config.data.max_length
-    encoded = encoder_for(job, model).encode([*splits.sample, *itertools.islice(splits.valid, 1000)])
+    encoder = Encoder(model.tokenizer, model.network.family, job.config.data.max_length, model.labels)
+    encoded = encoder.encode([*splits.sample, *itertools.islice(splits.valid, 1000)])
     return max(max(len(example.inputs), len(example.targets), 1) for example in encoded)
 
 
-def distillation_between(job: Job, student: Model, teacher: Model, alignment: Alignment | None) -> Distillation:
-    settings = job.settings
-    shared = len(student.labels) if student.labels else alignment.old_size if alignment else len(student.tokenizer)
-    if not student.labels:
-        shared = min(shared, *(len(m.network.model.get_input_embeddings().weight) for m in (student, teacher)))
-    first_parts = torch.tensor(alignment.first_parts, device=job.device) if alignment else None
-    return Distillation(settings.loss, settings.temperature, settings.alpha, shared, first_parts)
-
-
-def train_and_save(
-    job: Job, model: Model, objective: Objective, splits: Splits, encoder: Encoder, data: dict[str, Tokens]
-) -> None:
-    trainer = Trainer(job, model, objective, data)
+def train_and_evaluate(job: Job, course: Course) -> None:
+    trainer = Trainer(job, course)
     trainer.train()
     trainer.test()
     del trainer  # and the optimizer's state with it
-    show_samples(job, splits.valid, encoder, model)
-    job.report(parameters=model.size())
-    with job.saving_model() as folder:
-        save(model, folder)
+    show_samples(job, course.splits.valid, course.encoder, course.model)
+    job.report(parameters=course.model.size())

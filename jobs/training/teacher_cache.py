@@ -13,15 +13,20 @@ from torch import Tensor
 from jobs.data.token_cache import Tokens
 from jobs.training.batches import MicroBatchLimit, cut, size_of
 from jobs.training.cadence import plan_cadence
+from jobs.training.course import Course
 from jobs.training.feature_store import SHARD_EXAMPLES, FeatureStore
 from jobs.training.teacher import Teacher
 from launcher.api import Job, Stopped, format_bytes
 
 
-def cache_teacher(
-    job: Job, teacher: Teacher, identity: str, data: dict[str, Tokens], limit: MicroBatchLimit, budget: int
-) -> None:
+def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
     """`budget` bounds the caches of all teachers together. `identity` changes whenever the teacher does."""
+    teacher, data, limit = course.objective.teacher, course.data, course.objective.limit
+    if not teacher or not budget or job.config.debug:
+        return
+    if course.refit.has_later_rounds:
+        job.log("teacher_cache", "not used, as each round of the refit moves the positions that it would hold")
+        return
     root = job.cache_dir / "teachers"
     root.mkdir(parents=True, exist_ok=True)
     used = sum(file.stat().st_size for file in root.glob("[!.]*/[!.]*/*.safetensors"))
@@ -39,8 +44,6 @@ def cache_teacher(
         tokens = data[name]
         key = hashlib.sha256(f"{identity} {teacher.network.dtype} {tokens.key}".encode()).hexdigest()[:24]
         store = teacher.stores[tokens.key] = FeatureStore(root / key)
-        if not budget or job.config.debug:
-            continue
         # A resumed run uses the same share as before: cached and live features may differ in the last bit.
         wanted = decided.get(name, len(tokens))
         allowed = 2**63 if name in decided else room if is_repeated else 0

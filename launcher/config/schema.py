@@ -109,6 +109,8 @@ class Refit:
     new_tokens: int = setting(2000, "Most tokens to add.", at_least=1)
     corpus_cap: int = setting(2000, "Most training texts to learn tokens from.", at_least=1)
     min_frequency: int = setting(2, "Fewest occurrences that earn a token.", at_least=1)
+    every_samples: int | None = setting(None, "Also grow during training, after each so many examples.", at_least=0)
+    workers: int = setting(0, "Processes that count words; 1 or less starts none.", affects_result=False)
 
 
 @dataclass

@@ -1,7 +1,6 @@
 import itertools
 
 from growth_samples import portuguese, tiny
-
 from jobs.tokenizer.growth import bounded_corpus, estimate_bytes
 from jobs.tokenizer.growth.corpus import MAX_TEXT_BYTES, MEAN_TEXT_BYTES
 

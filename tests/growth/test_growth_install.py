@@ -2,9 +2,9 @@ import json
 
 import pytest
 import transformers
-from growth_samples import ENGLISH, LATE_SPECIALS, grown, ids, noise, portuguese, tiny
 from transformers import AutoConfig, AutoTokenizer
 
+from growth_samples import ENGLISH, LATE_SPECIALS, grown, ids, noise, portuguese, tiny
 from jobs.tokenizer.growth import count_unknown, grow, install
 
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}"

@@ -4,15 +4,13 @@ import dataclasses
 import json
 
 import pytest
-from growth_samples import BPE_KINDS, KINDS, edited, expand, grown, ids, noise, portuguese, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from growth_samples import BPE_KINDS, KINDS, edited, expand, grown, ids, noise, portuguese, tiny
 from jobs.tokenizer.growth import CannotGrow, Growth, count_unknown, grow
 
 
-@pytest.fixture(
-    scope="module", params=[(k, s) for k in KINDS for s in range(3)], ids=lambda p: f"{p[0]}-{p[1]}"
-)
+@pytest.fixture(scope="module", params=[(k, s) for k in KINDS for s in range(3)], ids=lambda p: f"{p[0]}-{p[1]}")
 def case(request):
     kind, seed = request.param
     old, texts = tiny(kind), portuguese(60, seed) + noise(60, seed)

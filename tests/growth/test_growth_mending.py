@@ -1,7 +1,7 @@
 import pytest
-from growth_samples import MENDABLE_KINDS, edited, grown, ids, noise, portuguese, tiny
 from tokenizers import Tokenizer, models, normalizers
 
+from growth_samples import MENDABLE_KINDS, edited, grown, ids, noise, portuguese, tiny
 from jobs.tokenizer.growth import count_unknown, grow
 
 

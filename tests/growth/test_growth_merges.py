@@ -4,9 +4,9 @@ import random
 from collections import Counter
 
 import pytest
-from growth_samples import edited, grown, ids, portuguese, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from growth_samples import edited, grown, ids, portuguese, tiny
 from jobs.tokenizer.growth import count_unknown, grow
 
 
@@ -17,9 +17,7 @@ def naive_merges(tokenizer, texts, count, min_frequency):
     while len(merges) < count:
         pairs = Counter()
         for encoding in map(Tokenizer.from_str(json.dumps(spec)).encode, texts):
-            for (a, word), (b, other) in itertools.pairwise(
-                zip(encoding.tokens, encoding.word_ids, strict=True)
-            ):
+            for (a, word), (b, other) in itertools.pairwise(zip(encoding.tokens, encoding.word_ids, strict=True)):
                 if word == other and a + b not in vocabulary:
                     pairs[a, b] += 1
         best = min(pairs, key=lambda pair: (-pairs[pair], pair), default=None)
@@ -75,9 +73,7 @@ def test_tokens_stay_inside_words_without_pre_splitting(kind):
 
 def test_digits_join_only_where_the_old_vocabulary_has_numbers():
     old, texts = tiny("byte_level"), ["in 1899 and 1899"] * 5
-    assert not any(
-        map(str.isdigit, "".join(new_tokens_of(old, grow(old, texts, new_tokens=9, min_frequency=2))))
-    )
+    assert not any(map(str.isdigit, "".join(new_tokens_of(old, grow(old, texts, new_tokens=9, min_frequency=2)))))
     vocabulary = json.loads(old.to_str())["model"]["vocab"]
     old = edited(old, vocab=vocabulary | {"10": len(vocabulary)})
     assert "Ġ1899" in new_tokens_of(old, grow(old, texts, new_tokens=9, min_frequency=2))

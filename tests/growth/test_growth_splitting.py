@@ -1,9 +1,9 @@
 from collections import Counter
 
 import pytest
-from growth_samples import KINDS, LATE_SPECIALS, ids, noise, tiny
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
+from growth_samples import KINDS, LATE_SPECIALS, ids, noise, tiny
 from jobs.tokenizer.growth.guard import Guard
 from jobs.tokenizer.growth.splitting import Splitter
 

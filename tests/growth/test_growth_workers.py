@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from growth_samples import noise, portuguese, tiny
 
+from growth_samples import noise, portuguese, tiny
 from jobs.tokenizer.growth import OutOfBudget, grow
 
 TEXTS = portuguese(100) + noise(50, seed=0)

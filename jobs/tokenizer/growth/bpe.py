@@ -9,9 +9,7 @@ from jobs.tokenizer.growth.merging import Merge, learn_merges
 from jobs.tokenizer.growth.vocabulary import Vocabulary
 
 
-def candidates(
-    vocabulary: Vocabulary, words: Counter[Word], min_frequency: int, guard: Guard
-) -> Iterator[str | Merge]:
+def candidates(vocabulary: Vocabulary, words: Counter[Word], min_frequency: int, guard: Guard) -> Iterator[str | Merge]:
     """Merges and characters that now fall back to bytes, the most frequent first.
 
     A character is at least as frequent as any pair that holds it, so it comes before its merges.

@@ -22,9 +22,7 @@ class Merge(NamedTuple):
     frequency: int
 
 
-def learn_merges(
-    counted: Counter[Word], vocabulary: Vocabulary, min_frequency: int, guard: Guard
-) -> Iterator[Merge]:
+def learn_merges(counted: Counter[Word], vocabulary: Vocabulary, min_frequency: int, guard: Guard) -> Iterator[Merge]:
     """Ties go to the pair that sorts first, so the order in which words were counted does not matter."""
     words, weights, join = list(counted), list(counted.values()), _joiner(vocabulary)
     counts: defaultdict[Pair, int] = defaultdict(int)

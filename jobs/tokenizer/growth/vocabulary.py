@@ -35,9 +35,7 @@ class Vocabulary:
         else:
             self.ids = self.model["vocab"]
             self.unknown_id = self.ids.get(self.model["unk_token"])
-        self.byte_level = bool(
-            self.steps("pre_tokenizer", "ByteLevel") or self.steps("normalizer", "ByteLevel")
-        )
+        self.byte_level = bool(self.steps("pre_tokenizer", "ByteLevel") or self.steps("normalizer", "ByteLevel"))
         self.fallback_bytes: dict[str, int] = {
             token: byte
             for byte, token in enumerate(_BYTE_TOKENS)
@@ -84,9 +82,7 @@ class Vocabulary:
 
     def keeps_digits_apart(self) -> bool:
         return not any(
-            _NUMBER.search(token)
-            for token in self.ids
-            if token not in self.added and token not in self.fallback_bytes
+            _NUMBER.search(token) for token in self.ids if token not in self.added and token not in self.fallback_bytes
         )
 
     def missing(self, word: str) -> list[str]:

@@ -1,0 +1,33 @@
+"""Saving a result in a form that plain `from_pretrained` loads."""
+
+import json
+from pathlib import Path
+
+from jobs.models.loading import Model
+from jobs.models.locate import LABELS_FILE
+from launcher.api import Job
+
+
+def save_result(job: Job, model: Model) -> None:
+    """A whole model; or under LoRA an adapter that names its base, as long as that base is unaltered."""
+    with job.saving_model() as folder, model.network.unpacked():
+        if model.adapter is None:
+            model.network.model.save_pretrained(folder)
+        elif not model.base_is_altered:
+            _save_adapter(model, folder)
+        elif getattr(model.network.model, "is_quantized", False):
+            # Merging would round the adapter away, so the altered base is saved beside it.
+            _save_adapter(model, folder)
+            model.adapter.unload().save_pretrained(folder)
+        else:
+            model.adapter.merge_and_unload().save_pretrained(folder)
+        model.tokenizer.save_pretrained(folder)
+
+
+def _save_adapter(model: Model, folder: Path) -> None:
+    config = model.adapter.peft_config["default"]
+    config.base_model_name_or_path, config.revision = model.files.name, model.files.revision
+    model.adapter.save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # an empty form
+    if model.labels:
+        (folder / LABELS_FILE).write_text(json.dumps({"labels": model.labels}), encoding="utf-8")

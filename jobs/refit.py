@@ -1,0 +1,28 @@
+"""Grow a model's vocabulary on the data, and save the tokenizer and the model. Nothing is trained.
+
+python -m launcher job=refit job.model=distilbert/distilgpt2 data.train=contos.txt
+"""
+
+from jobs import finetune
+from jobs.training.checks import check_data, check_model
+from launcher.api import Job, Preflight, RequestError
+
+Settings, preview = finetune.Settings, finetune.preview
+
+
+def check(preflight: Preflight) -> None:
+    if preflight.config.refit.every_samples:
+        raise RequestError("job=refit does not train, so refit.every_samples has nothing to count: drop it.")
+    check_model(preflight, "model", check_data(preflight))
+
+
+def run(job: Job) -> None:
+    from jobs.training import stages
+
+    stages.use_allocation(job)
+    splits = stages.read_data(job)
+    files = stages.pinned_model(job, "model")
+    model = stages.load_frozen(job, files, stages.settle_precision(job, files), event="model")
+    stages.Refit(job, model, splits, stages.MicroBatchLimit(job.config.data.max_length))
+    job.report(vocabulary=len(model.tokenizer))
+    stages.save_result(job, model)

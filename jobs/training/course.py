@@ -1,0 +1,77 @@
+"""What a model is trained on: its data as tokens, and its objective. Both follow the tokenizer as it grows."""
+
+import torch
+
+from jobs.data.encoding import IGNORED, Encoder
+from jobs.data.splits import Splits
+from jobs.data.stage import tokenize_data
+from jobs.data.token_cache import Tokens
+from jobs.models.embeddings import row_count
+from jobs.models.loading import Model
+from jobs.tokenizer.refit import Refit
+from jobs.training.batches import MicroBatchLimit, indices_of_step
+from jobs.training.losses import Distillation
+from jobs.training.objective import MicroBatch, Objective
+from jobs.training.teacher import Teacher
+from launcher.api import Job
+
+
+class Course:
+    encoder: Encoder
+    data: dict[str, Tokens]
+    objective: Objective
+
+    def __init__(
+        self, job: Job, model: Model, splits: Splits, limit: MicroBatchLimit, refit: Refit, teacher: Model | None = None
+    ) -> None:
+        self.job, self.model, self.splits, self.refit = job, model, splits, refit
+        self._limit, self._teacher = limit, teacher
+        self._follow_tokenizer()
+        # Grown tokens could make room for an example that was dropped, and that would shift the data's order.
+        self.splits = splits.without_training_examples(self.data["train"].dropped)
+
+    def prepare(self, step: int) -> list[MicroBatch]:
+        return self.objective.prepare(self.data["train"], self._indices(step))
+
+    def resume_at(self, step: int) -> None:
+        if self.refit.catch_up(step):
+            self._follow_tokenizer()
+
+    def grow_after(self, step: int) -> bool:
+        """Let the refit hold a round if one is due. Tell if the tokens changed."""
+        if has_grown := self.refit.after_step(step, lambda: self._recent_texts(step)):
+            self._follow_tokenizer()
+        return has_grown
+
+    def _indices(self, step: int) -> list[int]:
+        config = self.job.config
+        return indices_of_step(step, len(self.data["train"]), config.train.batch_size, config.seed)
+
+    def _recent_texts(self, step: int) -> list[str]:
+        config = self.job.config
+        steps = -(-min(config.refit.every_samples or 0, config.refit.corpus_cap) // config.train.batch_size)
+        examples = [
+            self.data["train"][i] for past in range(step, max(step - steps, 0), -1) for i in self._indices(past)
+        ]
+        rows = [example.inputs for example in examples]
+        if self.model.network.family == "seq2seq":
+            rows += [example.targets[example.targets != IGNORED] for example in examples]
+        return list(self.model.tokenizer.backend_tokenizer.decode_batch([row.tolist() for row in rows]))
+
+    def _follow_tokenizer(self) -> None:
+        model, teacher, alignment = self.model, self._teacher, self.refit.alignment
+        room = (alignment.widths, teacher.files.max_positions) if teacher and alignment else (None, None)
+        self.encoder = Encoder(
+            model.tokenizer, model.network.family, self.job.config.data.max_length, model.labels, *room
+        )
+        self.data = tokenize_data(self.job, self.splits, self.encoder)
+        if teacher is None:
+            self.objective = Objective(model.network, self._limit)
+            return
+        shared = len(model.labels or ()) or min(
+            len(teacher.tokenizer), row_count(teacher.network), row_count(model.network)
+        )
+        first_parts = torch.tensor(alignment.first_parts, device=self.job.device) if alignment else None
+        settings = self.job.settings
+        distillation = Distillation(settings.loss, settings.temperature, settings.alpha, shared, first_parts)
+        self.objective = Objective(model.network, self._limit, Teacher(teacher.network, alignment), distillation)
