@@ -1,11 +1,9 @@
 """From examples to the tokens that a model reads and those that it must predict."""
 
-import bisect
 import dataclasses
 import hashlib
 import json
 import os.path
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,6 +63,7 @@ class Encoder:
         self.tokenizer, self.family, self.max_length = tokenizer, family, max_length
         self._classes = {label: index for index, label in enumerate(labels or ())}
         self._widths, self._max_width = widths, max_width
+        self._has_template = tokenizer.chat_template is not None
         self._eos: int | None = tokenizer.eos_token_id
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_padding()
@@ -84,17 +83,17 @@ class Encoder:
         if self.family == "causal":
             texts, spans = zip(*map(self._render, examples), strict=True)
             encodings = self._backend.encode_batch(texts, add_special_tokens=not self._is_chat(examples[0]))
-            return list(map(self._mark_answers, encodings, spans))
-        sources = self._ids([example.prompt or example.text or "" for example in examples])
+            return list(map(self._mark_answers, encodings, texts, spans))
         if self.family == "seq2seq":
-            answers = self._ids([example.response or "" for example in examples])
+            sources, answers = (self._ids(list(side)) for side in zip(*map(_as_pair, examples), strict=True))
             return list(map(self._pair, sources, map(self._with_eos, answers)))
+        sources = self._ids([example.text or "" for example in examples])
         return [self._pair(ids, [self._class_of(e)]) for ids, e in zip(sources, examples, strict=True)]
 
     def encode_prompt(self, example: Example) -> tuple[list[int], str, str]:
         """The tokens from which a trained model should write the last answer, their text, and that answer."""
         if self.family == "seq2seq":
-            return self.encode([example])[0].inputs.tolist(), example.prompt or "", example.response or ""
+            return self.encode([example])[0].inputs.tolist(), *_as_pair(example)
         text, spans = self._render(example)
         start, end = spans[-1]
         if example.text is not None:
@@ -128,7 +127,7 @@ class Encoder:
         return Encoded(*kept, truncated=length > self.max_length, full_length=length)
 
     def _is_chat(self, example: Example) -> bool:
-        return example.text is None and self.tokenizer.chat_template is not None
+        return example.text is None and self._has_template
 
     def _render(self, example: Example) -> tuple[str, list[Span]]:
         """The text that a causal model reads, and where in it the answers are."""
@@ -163,33 +162,41 @@ class Encoder:
                     break
         return text, spans
 
-    def _mark_answers(self, encoding: Encoding, spans: list[Span]) -> Encoded:
+    def _mark_answers(self, encoding: Encoding, text: str, spans: list[Span]) -> Encoded:
         """By characters: a prompt's tokens need not be a prefix of those of prompt and answer together."""
-        ids = encoding.ids
-        prefix = next((i for i in range(len(ids)) if encoding.token_to_chars(i) is not None), 0)
-        written = range(prefix, len(ids))
-
-        def edge(side: int, token: int) -> int:
-            chars = encoding.token_to_chars(token)
-            return chars[side] if chars else sys.maxsize
-
-        ranges = []
+        ids: list[int] = encoding.ids
+        labels: list[int] = []
         for start, end in spans:
-            first = prefix + bisect.bisect_right(written, start, key=lambda token: edge(1, token))
-            last = prefix + bisect.bisect_left(written, end, key=lambda token: edge(0, token))
+            first = _first_token_from(encoding, start) if start else 0
+            last = _first_token_from(encoding, end) if end < len(text) else len(ids)
             # The token that ends the turn is learned too, or the model would never stop.
             following = range(last, min(last + _TOKENS_TO_TURN_END, len(ids)))
-            closing = next((token for token in following if ids[token] in self._special), None)
-            if closing is None and (start, end) == spans[-1]:
+            closing = next((token for token in following if ids[token] in self._special), None) if following else None
+            if closing is not None:
+                last = closing + 1
+            elif end == spans[-1][1]:
                 ids = self._with_eos(ids)
-                closing = len(ids) - 1
-            ranges.append((first if start else 0, last if closing is None else closing + 1))
+                last = len(ids)
+            labels += [IGNORED] * (first - len(labels)) + ids[max(first, len(labels)) : last]
 
-        tokens = np.array(ids[: ranges[-1][1]] if ranges else [], np.int32)
-        labels = np.full(len(tokens), IGNORED, np.int32)
-        for first, last in ranges:
-            labels[first:last] = tokens[first:last]
-        room = self.max_length
+        room = min(self.max_length, len(labels))
         if self._widths is not None and self._max_width:
-            room = min(room, int(np.searchsorted(self._widths[tokens].cumsum(), self._max_width, side="right")))
-        return Encoded(tokens[:room][:-1], labels[1:room], truncated=len(tokens) > room, full_length=len(tokens))
+            room = int(np.searchsorted(self._widths[ids[:room]].cumsum(), self._max_width, side="right"))
+        inputs, targets = np.array(ids[: max(room - 1, 0)], np.int32), np.array(labels[1:room], np.int32)
+        return Encoded(inputs, targets, len(labels) > room, len(labels))
+
+
+def _first_token_from(encoding: Encoding, position: int) -> int:
+    """The token with the character at `position`, or else the next: offsets may leave out spaces."""
+    if (token := encoding.char_to_token(position)) is not None:
+        return int(token)
+    return next((token for token, (_, end) in enumerate(encoding.offsets) if end > position), len(encoding))
+
+
+def _as_pair(example: Example) -> tuple[str, str]:
+    """From plain text, an encoder-decoder learns to write the second half given the first."""
+    if example.text is None:
+        return example.prompt or "", example.response or ""
+    middle = len(example.text) // 2
+    cut = space if (space := example.text.rfind(" ", 0, middle + 1)) > 0 else middle
+    return example.text[:cut], example.text[cut:].lstrip()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jobs.data.examples import Example
+from jobs.data.examples import Example, Shape
 from jobs.data.reading import SAMPLE, Reader, open_reader
 from launcher.api import Config, Data, RequestError
 
@@ -40,6 +40,7 @@ class Splits:
     valid: Split
     test: Split | None
     train_count: int
+    shape: Shape
     labels: list[str] | None
     sample: list[Example]
     """Seeded, and of the training split alone."""
@@ -54,6 +55,22 @@ class Splits:
     def without_training_examples(self, indices: list[int]) -> "Splits":
         key = hashlib.sha256(f"{self.train.key} without {indices}".encode()).hexdigest()
         return dataclasses.replace(self, train=Split("train", key, self.train, frozenset(indices))) if indices else self
+
+
+class _Unchanged:
+    """A reader that refuses to finish a pass over files other than those that were hashed."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._first_seen = reader, self._look(reader)
+
+    def __iter__(self) -> Iterator[Example]:
+        yield from self._reader
+        if self._look(self._reader) != self._first_seen:
+            raise RequestError(f"{self._reader.source} changed while it was in use: finish writing it, then rerun.")
+
+    @staticmethod
+    def _look(reader: Reader) -> list[tuple[int, int]]:
+        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
 
 
 def open_readers(data: Data) -> dict[str, Reader]:
@@ -74,9 +91,10 @@ def open_readers(data: Data) -> dict[str, Reader]:
 def survey(config: Config, sample_size: int) -> Splits:
     """Read every source once, in memory that grows by eight bytes a row."""
     data, readers = config.data, open_readers(config.data)
+    sources = {name: _Unchanged(reader) for name, reader in readers.items()}
     hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
-    has_labels = readers["train"].columns.shape == "label"
-    valid_max = data.valid_max or (_VALID_MAX_WITH_LABELS if has_labels else _VALID_MAX)
+    shape = readers["train"].columns.shape
+    valid_max = data.valid_max or (_VALID_MAX_WITH_LABELS if shape == "label" else _VALID_MAX)
     drawn, digests, labels = _draw(readers["train"], valid_max + sample_size, config.seed)
 
     held_count = 0 if data.valid else min(valid_max, max(1, round(len(digests) * data.valid_share)))
@@ -92,8 +110,8 @@ def survey(config: Config, sample_size: int) -> Splits:
         reading = [hashes[f"data.{name}"], readers[name].columns.describe(), data.context, data.normalize]
         return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
-    given = {name: Split(name, key(name), reader) for name, reader in readers.items() if name != "train"}
-    train = Split("train", key("train", "without", sorted(left_out)), readers["train"], left_out)
+    given = {name: Split(name, key(name), source) for name, source in sources.items() if name != "train"}
+    train = Split("train", key("train", "without", sorted(left_out)), sources["train"], left_out)
     valid = given.get("valid") or Split("valid", key("train", "only", sorted(left_out)), [e for _, e in held])
 
     trained = np.delete(np.frombuffer(digests, np.int64), list(left_out))
@@ -111,7 +129,7 @@ def survey(config: Config, sample_size: int) -> Splits:
             )
     sample = [_shortened(example) for _, example in drawn[held_count:][:sample_size]]
     return Splits(
-        train, valid, given.get("test"), len(trained), sorted(labels) or None, sample, hashes, notes, warnings
+        train, valid, given.get("test"), len(trained), shape, sorted(labels) or None, sample, hashes, notes, warnings
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from jobs.data.encoding import Encoder
-from jobs.data.splits import Splits, survey
+from jobs.data.splits import Splits, open_readers, survey
 from jobs.data.token_cache import Counts, Tokens, tokenize
 from launcher.api import Job, JobError
 
@@ -16,6 +16,10 @@ def read_data(job: Job) -> Splits:
             f"The content of {changed[0]} changed after this run began: put the old file back to continue, "
             "or repeat the command to start a new run on the new one."
         )
+    if not job.recall("data"):
+        for name, reader in open_readers(job.config.data).items():
+            if reader.fingerprint(quick=True) != job.inputs[f"data.{name}"]:
+                splits.warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
     job.remember("data", splits.hashes)
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:

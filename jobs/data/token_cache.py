@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jobs.data.encoding import Encoded, Encoder
+from jobs.data.encoding import IGNORED, Encoded, Encoder
 from jobs.data.examples import Example
 from jobs.data.splits import Split
 from launcher.api import whole_folder
 
 _LAYOUT_VERSION = 1
+_FILES = ("inputs", "targets", "ends", "dropped")
 _BATCH_EXAMPLES, _BATCH_CHARACTERS = 512, 2**20
 
 
@@ -60,33 +61,31 @@ def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:
 
 
 def _write(folder: Path, examples: Iterable[Example], encoder: Encoder) -> None:
-    counts, ends = Counts(), np.zeros((1, 2), np.int64)
+    counts, last_ends = Counts(), np.zeros(2, np.int64)
     with ExitStack() as stack:
-        files = {
-            name: stack.enter_context((folder / name).open("wb")) for name in ("inputs", "targets", "ends", "dropped")
-        }
-        files["ends"].write(ends.tobytes())
+        files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
+        files["ends"].write(last_ends.tobytes())
         for batch in _batches(examples):
             encoded = encoder.encode(batch)
-            target_counts = [example.target_count for example in encoded]
-            is_kept = np.array(
-                [bool(count and len(e.inputs)) for e, count in zip(encoded, target_counts, strict=True)], bool
-            )
-            kept = list(itertools.compress(encoded, is_kept))
-            files["dropped"].write((np.flatnonzero(~is_kept) + counts.examples + counts.dropped).tobytes())
-            counts.dropped += len(encoded) - len(kept)
-            if not kept:
-                continue
-            lengths = np.array([(len(example.inputs), len(example.targets)) for example in kept], np.int64)
-            ends = ends[-1] + lengths.cumsum(axis=0)
-            files["inputs"].write(np.concatenate([example.inputs for example in kept]).tobytes())
-            files["targets"].write(np.concatenate([example.targets for example in kept]).tobytes())
+            inputs, targets = [example.inputs for example in encoded], [example.targets for example in encoded]
+            lengths = np.array([list(map(len, inputs)), list(map(len, targets))], np.int64).T
+            # Counted over the whole batch at once: example by example, this takes as long as parsing the file.
+            running = np.concatenate([[0], (np.concatenate(targets) != IGNORED).cumsum()])
+            target_counts = np.diff(running[lengths[:, 1].cumsum()], prepend=0)
+            is_kept = (target_counts > 0) & (lengths[:, 0] > 0)
+            ends = last_ends + lengths[is_kept].cumsum(axis=0)
+
+            files["inputs"].write(b"".join(itertools.compress(inputs, is_kept)))  # type: ignore[arg-type]
+            files["targets"].write(b"".join(itertools.compress(targets, is_kept)))  # type: ignore[arg-type]
             files["ends"].write(ends.tobytes())
-            counts.examples += len(kept)
-            counts.truncated += sum(example.truncated for example in kept)
-            counts.input_tokens += int(lengths[:, 0].sum())
-            counts.target_tokens += sum(target_counts)
-            counts.longest = max(counts.longest, int(lengths.max()))
+            files["dropped"].write((np.flatnonzero(~is_kept) + counts.examples + counts.dropped).tobytes())
+            last_ends = ends[-1] if len(ends) else last_ends
+            counts.examples += len(ends)
+            counts.dropped += len(encoded) - len(ends)
+            counts.truncated += sum(example.truncated for example in itertools.compress(encoded, is_kept))
+            counts.input_tokens = int(last_ends[0])
+            counts.target_tokens += int(target_counts[is_kept].sum())
+            counts.longest = int(lengths[is_kept].max(initial=counts.longest))
     (folder / "counts.json").write_text(json.dumps(dataclasses.asdict(counts)))
 
 
@@ -99,7 +98,8 @@ def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
         if len(batch) == _BATCH_EXAMPLES or characters >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
-    yield batch
+    if batch:
+        yield batch
 
 
 def _map(path: Path, dtype: Any) -> NDArray[Any]:

@@ -12,7 +12,7 @@ from launcher.api import MissingInput, RequestError
 
 Family = Literal["causal", "seq2seq", "classifier"]
 
-SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt",), "classifier": ("label",)}
+SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"), "classifier": ("label",)}
 """The examples that each family learns from."""
 
 LABELS_FILE = "labels.json"  # beside a classifier's adapter, which has no config.json to name its classes

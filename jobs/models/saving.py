@@ -11,7 +11,9 @@ from launcher.api import Job
 def save_result(job: Job, model: Model) -> None:
     """A whole model; or under LoRA an adapter that names its base, as long as that base is unaltered."""
     with job.saving_model() as folder, model.network.unpacked():
-        if model.adapter is None:
+        if model.network.family == "classifier" and not model.labels:
+            model.network.model.base_model.save_pretrained(folder)  # its head was never trained
+        elif model.adapter is None:
             model.network.model.save_pretrained(folder)
         elif not model.base_is_altered:
             _save_adapter(model, folder)

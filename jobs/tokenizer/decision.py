@@ -14,6 +14,7 @@ from jobs.data.splits import Splits
 from jobs.data.token_cache import tokenize
 from jobs.models import embeddings
 from jobs.models.loading import Model
+from jobs.models.locate import SHAPES
 from jobs.tokenizer import growth as growing
 from jobs.tokenizer import memory_guard
 from jobs.tokenizer.growth import Growth
@@ -70,8 +71,9 @@ class Decider:
         # Mending takes from the whole budget, since it is not optional.
         mending = self._grow(corpus, self.job.config.refit.new_tokens, mends=True, mend_only=True) if mends else None
         mending = mending if mending and mending.parts else None
-        if not always and self.model.network.family == "classifier":
-            return self._without_growth("an untrained classifier cannot show whether growth helps", mending)
+        family = self.model.network.family
+        if not always and (family == "classifier" or self.splits.shape not in SHAPES[family]):
+            return self._without_growth("this model has no loss per byte to show whether growth helps", mending)
         growth = self._grow(corpus, max(new_tokens, mending.mended if mending else 0), mends=mending is not None)
         if len(growth.parts) == growth.mended:
             return self._without_growth("nothing recurs often enough to earn a token", mending)

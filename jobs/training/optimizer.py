@@ -53,7 +53,7 @@ class Updater:
             group["lr"] = lr
         self._scaler.unscale_(self.optimizer)
         grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = _total_norm(grads)
+        norm = total_norm(grads)
         shrink = (norm / self._max_norm).clamp(min=1) if self._max_norm else self._one
         if self.name.endswith("_8bit"):
             if norm.isfinite():  # bitsandbytes waits for the device anyway
@@ -83,10 +83,10 @@ class Updater:
         self._scaler.load_state_dict(state["scaler"])
 
 
-def _total_norm(grads: list[Tensor]) -> Tensor:
+def total_norm(grads: list[Tensor]) -> Tensor:
     if grads[0].is_cuda:
         return torch.nn.utils.get_total_norm(grads)
-    # On the CPU, the fp32 norm of a whole embedding matrix is off by about 1e-3. Those of its rows are not.
+    # On the CPU, the fp32 norm of a whole embedding matrix can be off by 1e-3. Those of its rows are not.
     rows = [torch.linalg.vector_norm(grad, dim=-1).reshape(-1) for grad in grads]
     return torch.cat(rows).double().square().sum().sqrt()
 

@@ -123,9 +123,12 @@ class RunFolder:
         found = (Attempt(**files.read_json(path)) for path in self.state_dir.glob("attempt-*.json"))
         return sorted(found, key=lambda attempt: attempt.number)
 
+    def attempt_file(self, attempt: Attempt) -> Path:
+        """Its modification time is the supervisor's heartbeat."""
+        return self.state_dir / f"attempt-{attempt.number}.json"
+
     def save_attempt(self, attempt: Attempt, *, exclusive: bool = False) -> None:
-        path = self.state_dir / f"attempt-{attempt.number}.json"
-        files.write_json(path, dataclasses.asdict(attempt), exclusive=exclusive)
+        files.write_json(self.attempt_file(attempt), dataclasses.asdict(attempt), exclusive=exclusive)
 
     def append_event(self, event: str, **details: Any) -> None:
         line = json.dumps({"event": event, "time": round(time.time(), 3), **details}, allow_nan=False)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import socket
+import time
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from launcher.runs.folder import Attempt, RunFolder, Submission
 from launcher.runtime.diagnosis import cause_in_log
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
+HEARTBEAT_S = 30
 _LOG_TAIL_BYTES = 8192
 _SLURM_CAUSES = {
     "TIMEOUT": "The time limit was reached: ask for more with time=.",
@@ -79,7 +81,7 @@ def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
     statuses = []
     for run, record in zip(runs, records, strict=True):
         run.manifest()  # refuses a newer format
-        alive = record.attempt is not None and is_alive(record.attempt)
+        alive = record.attempt is not None and is_alive(run, record.attempt)
         # Read again: a run that ended a moment ago has since written how.
         latest = record if record.is_settled else read_record(run)
         log = files.read_tail(run.log_file, _LOG_TAIL_BYTES, latest.submission.log_offset)
@@ -138,12 +140,12 @@ def _with_lost_causes(record: Record, state: State, cause: str | None) -> list[A
     return attempts
 
 
-def is_alive(attempt: Attempt) -> bool:
-    """Whether a local attempt's supervisor runs. One on another machine is given the benefit of the doubt."""
+def is_alive(run: RunFolder, attempt: Attempt) -> bool:
+    """Whether a local attempt's supervisor runs. One on another machine is known by its heartbeat."""
     if attempt.outcome is not None or attempt.slurm_job_id is not None:
         return False
     if attempt.node != socket.gethostname():
-        return True
+        return time.time() - run.attempt_file(attempt).stat().st_mtime < 10 * HEARTBEAT_S
     try:
         process = psutil.Process(attempt.pid)
         # A process that began after the attempt has merely inherited its pid.

@@ -12,13 +12,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher import files
 from launcher.backends import slurm
 from launcher.runs.folder import Attempt, Outcome, RunFolder
-from launcher.runs.status import is_alive
+from launcher.runs.status import HEARTBEAT_S, is_alive
 from launcher.runtime.diagnosis import Evidence, diagnose
 from launcher.runtime.log import log, start_log
 from launcher.runtime.processes import frozen_command, frozen_environment
@@ -71,7 +71,7 @@ def _claim(run: RunFolder, job_id: str | None) -> Attempt | None:
     if earlier and earlier[-1].outcome == "completed":
         log("attempt", f"{run.name} has already completed; nothing to do")
         return None
-    if earlier and _still_owns(earlier[-1], job_id):
+    if earlier and _still_owns(run, earlier[-1], job_id):
         log("attempt", f"{run.name} is already running on {earlier[-1].node}; leaving it to that attempt")
         return None
     node = os.environ.get("SLURMD_NODENAME", "") if job_id else socket.gethostname()
@@ -87,9 +87,9 @@ def _claim(run: RunFolder, job_id: str | None) -> Attempt | None:
     return attempt
 
 
-def _still_owns(attempt: Attempt, own_job_id: str | None) -> bool:
+def _still_owns(run: RunFolder, attempt: Attempt, own_job_id: str | None) -> bool:
     if attempt.slurm_job_id is None:
-        return is_alive(attempt)
+        return is_alive(run, attempt)
     if attempt.outcome is not None or attempt.slurm_job_id == own_job_id:
         return False
     return slurm.query_jobs([attempt.slurm_job_id]).get(attempt.slurm_job_id, slurm.FORGOTTEN).is_running
@@ -116,10 +116,14 @@ def _run_worker(run: RunFolder, attempt: Attempt) -> Evidence:
         command = ["srun", "--nodes=1", "--ntasks=1", f"--cpus-per-task={cpus}", "--export=ALL", *command]
     # The worker leaves when this pipe closes, so a killed supervisor leaves no orphan writing to the run.
     worker = subprocess.Popen(command, cwd=run.code_dir, env=frozen_environment(os.environ), stdin=subprocess.PIPE)
-    exit_code = worker.wait()
+    while worker.poll() is None:
+        with suppress(subprocess.TimeoutExpired):
+            worker.wait(HEARTBEAT_S)
+        with suppress(OSError):
+            run.attempt_file(attempt).touch()
     events = run.events(_EVIDENCE_BYTES)
     return Evidence(
-        exit_code=exit_code,
+        exit_code=worker.returncode,
         on_slurm=attempt.slurm_job_id is not None,
         terminated=bool(received - {signal.SIGUSR1}),
         warned_of_time=signal.SIGUSR1 in received and attempt.slurm_job_id is not None,

@@ -129,6 +129,15 @@ def test_files_in_the_working_folder_shadow_nothing(retorta):
     assert "using the CPU" in retorta("job=gpucheck", "device=cpu").stdout
 
 
+def test_a_run_on_another_machine_counts_as_live_only_while_its_heart_beats(retorta):
+    retorta(*COUNT, "name=a")
+    record = retorta.folder / "runs/a/state/attempt-1.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"node": "other", "outcome": None}))
+    assert retorta.status("a")["state"] == "running"
+    os.utime(record, (0, 0))
+    assert retorta.status("a")["state"] == "failed"
+
+
 def test_a_run_of_a_newer_format_is_not_misread(retorta):
     retorta(*COUNT, "name=a")
     manifest = retorta.folder / "runs/a/run.json"

@@ -25,8 +25,9 @@ STEP = list(range(7))
 
 
 @pytest.fixture(autouse=True)
-def several_chunks(monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400 * 25)
+def several_chunks(monkeypatch, request):
+    if "hub" not in request.keywords:
+        monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400 * 25)
 
 
 def family_of(kind):
@@ -168,3 +169,24 @@ def test_lower_precisions_stay_close_to_float64(dtype, tolerance, tmp_path):
     assert network.packs
     loss = cross_entropy(*plain_logits(reference, "causal", tokens))
     assert_exact(Objective(network, CUTS[0]), tokens, loss, reference, tolerance)
+
+
+@pytest.mark.hub
+def test_in_fp32_a_real_model_is_as_close_to_float64_as_transformers_own_loss(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    examples = [Example(**row) for row in tiny.sample_rows()[:7]]
+    tokens = tokenize(
+        Split("train", "real", examples), Encoder(AutoTokenizer.from_pretrained(name), "causal", 64), tmp_path
+    )
+    gradients = []
+    for dtype in (torch.float64, torch.float32):
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        cross_entropy(*plain_logits(model, "causal", tokens)).backward()
+        gradients.append(gradient(model).double())
+    exact, theirs = gradients
+    objective = Objective(Network(model, "causal", torch.float32, 64), CUTS[0])
+    objective.backward(objective.prepare(tokens, STEP), torch.ones(()))
+    ours = gradient(model).double()
+    assert (ours - exact).norm() <= 2 * (theirs - exact).norm()

@@ -11,7 +11,7 @@ from jobs.models.precision import choose_precision
 from jobs.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
 from jobs.training.cadence import plan_cadence
 from jobs.training.meter import advise
-from jobs.training.optimizer import Updater, lr_factor
+from jobs.training.optimizer import Updater, lr_factor, total_norm
 from launcher.api import Train
 
 
@@ -68,6 +68,11 @@ def test_updates_equal_plain_clipping_and_optimizers_and_skip_what_is_not_finite
             optimizer.step()
         optimizer.zero_grad()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_the_norm_of_a_large_gradient_is_accurate():
+    gradient = torch.randn(20_000, 768, generator=torch.Generator().manual_seed(0))
+    assert total_norm([gradient]).item() == pytest.approx(gradient.double().norm().item(), rel=1e-6)
 
 
 def test_fp16_lowers_its_loss_scale_after_an_overflow():

@@ -59,9 +59,11 @@ def test_new_rows_are_trained_and_saved_by_every_method(train, method):
     assert load(taught / "model")[1].get_vocab() == load(run / "model")[1].get_vocab()
 
 
-def test_auto_refuses_growth_that_makes_the_model_worse_and_leaves_it_untouched(train):
-    fluent = train(*GPT2, "train.max_steps=150", "train.lr=1e-2", "train.dropout=0") / "model"
-    known = "job=finetune", f"job.model={fluent}", f"data.train={tiny.SAMPLE}", f"data.valid={tiny.SAMPLE}"
+def test_auto_refuses_growth_that_makes_the_model_worse_and_leaves_it_untouched(train, tmp_path):
+    file = write_jsonl(tmp_path / "d.jsonl", tiny.sample_rows()[:8])
+    data = f"data.train={file}", f"data.valid={file}"
+    by_heart = train(*GPT2, *data, "train.max_steps=150", "train.lr=1e-2", "train.dropout=0")
+    known = "job=finetune", f"job.model={by_heart}/model", *data
     auto, never = (train(*known, f"refit.mode={mode}") for mode in ("auto", "never"))
     (event,) = decisions(auto)
     assert event["event"] == "refit_skipped"
