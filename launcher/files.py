@@ -1,5 +1,6 @@
 """Writing files and folders whole, so that a reader or a crash never meets half of one."""
 
+import errno
 import json
 import os
 import shutil
@@ -33,12 +34,16 @@ def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", exclusive=exclusive)
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, tries: int = 5) -> Any:
     """The file's value, or None if there is no such file."""
     try:
         return json.loads(path.read_text(encoding="utf-8"))
     except FileNotFoundError:
         return None
+    except OSError as error:
+        if error.errno != errno.ESTALE or tries == 1:  # on NFS, another node has just replaced it
+            raise
+        return read_json(path, tries - 1)
 
 
 def read_tail(path: Path, max_bytes: int, start: int = 0) -> str:

@@ -106,6 +106,15 @@ class Encoder:
             text[start:end],
         )
 
+    def end_of_turn(self) -> int | None:
+        """The last token that a causal model learns of an answer."""
+        if self.family != "causal" or not self._has_template:
+            return self._eos
+        text, spans = self._render(Example(prompt="?", response="!"))
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        labels = self._label_answers(encoding, text, spans)[1]
+        return labels[-1] if labels and labels[-1] in self._special else self._eos
+
     def _ids(self, texts: list[str]) -> list[list[int]]:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts)]
 
@@ -162,7 +171,7 @@ class Encoder:
                     break
         return text, spans
 
-    def _mark_answers(self, encoding: Encoding, text: str, spans: list[Span]) -> Encoded:
+    def _label_answers(self, encoding: Encoding, text: str, spans: list[Span]) -> tuple[list[int], list[int]]:
         """By characters: a prompt's tokens need not be a prefix of those of prompt and answer together."""
         ids: list[int] = encoding.ids
         labels: list[int] = []
@@ -178,7 +187,10 @@ class Encoder:
                 ids = self._with_eos(ids)
                 last = len(ids)
             labels += [IGNORED] * (first - len(labels)) + ids[max(first, len(labels)) : last]
+        return ids, labels
 
+    def _mark_answers(self, encoding: Encoding, text: str, spans: list[Span]) -> Encoded:
+        ids, labels = self._label_answers(encoding, text, spans)
         room = min(self.max_length, len(labels))
         if self._widths is not None and self._max_width:
             room = int(np.searchsorted(self._widths[ids[:room]].cumsum(), self._max_width, side="right"))

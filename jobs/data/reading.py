@@ -11,6 +11,7 @@ from pathlib import Path
 
 from jobs.data.cells import BadCell, example_maker
 from jobs.data.columns import Columns, choose_columns, count_known
+from jobs.data.digests import full_digest, sampled_digest
 from jobs.data.examples import Example
 from jobs.data.formats import open_table
 from jobs.data.formats.table import Table
@@ -22,8 +23,7 @@ SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 
 _PLACES_KEPT = 5
 _QUICK_HASH_LIMIT = 200 * MB
-_SAMPLED_BLOCKS = 16
-_SAMPLED_BLOCK_SIZE = 2**16
+_quick_digest = functools.partial(sampled_digest, blocks=16, block_size=2**16, with_time=True)
 
 
 @dataclasses.dataclass
@@ -49,7 +49,7 @@ class Reader:
         """A hash of the files' content. If `quick`, a source of over 200 MB is only sampled."""
         with _reading(self.source):
             is_sampled = quick and sum(path.stat().st_size for path in self.files) > _QUICK_HASH_LIMIT
-            digests = (_sampled_digest(path) if is_sampled else _digest(path) for path in self.files)
+            digests = map(_quick_digest if is_sampled else full_digest, self.files)
             return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def _outcomes(self) -> Iterator[Example | None]:
@@ -111,20 +111,3 @@ def _reading(path: object) -> Iterator[None]:
         raise RequestError(f"Cannot read {error.filename or path}: check its permissions.") from None
     except OSError as error:
         raise RequestError(f"Cannot read {path} ({error.strerror}): check the path and its disk.") from None
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
-
-
-def _sampled_digest(path: Path) -> bytes:
-    status = path.stat()
-    if status.st_size <= _SAMPLED_BLOCKS * _SAMPLED_BLOCK_SIZE:
-        return _digest(path)
-    digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns}".encode())
-    with path.open("rb") as file:
-        for index in range(_SAMPLED_BLOCKS):
-            file.seek((status.st_size - _SAMPLED_BLOCK_SIZE) * index // (_SAMPLED_BLOCKS - 1))
-            digest.update(file.read(_SAMPLED_BLOCK_SIZE))
-    return digest.digest()

@@ -18,7 +18,8 @@ def read_data(job: Job) -> Splits:
         )
     if not job.recall("data"):
         for name, reader in open_readers(job.config.data).items():
-            if reader.fingerprint(quick=True) != job.inputs[f"data.{name}"]:
+            if (now := reader.fingerprint(quick=True)) != job.inputs[f"data.{name}"]:
+                job.repin(f"data.{name}", now)
                 splits.warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
     job.remember("data", splits.hashes)
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)

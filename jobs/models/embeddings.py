@@ -1,9 +1,14 @@
 """The tables that have a row for each token: adding rows, and training only those."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
 from jobs.models.network import Network
+
+_USUAL_SIZE = 0.15  # the standard deviation of GPT-2's embeddings, which are among the larger
 
 
 def tables(network: Network) -> list[nn.Parameter]:
@@ -39,32 +44,42 @@ def start_as_mean_of_parts(network: Network, first: int, parts: list[list[int]])
 
 
 class NewRows:
-    """Under LoRA the tables are frozen but for their new rows, which the optimizer sees as fp32 copies."""
+    """Training the rows from `first` on. With `alone`, as under LoRA, the rest of each table stays frozen,
+    and the optimizer sees fp32 copies of these rows."""
 
-    def __init__(self, network: Network, first: int) -> None:
+    def __init__(self, network: Network, first: int, *, alone: bool) -> None:
         self._tables, self._first = tables(network), first
-        self.parameters = {
-            f"new_rows.{index}": nn.Parameter(table[first:].detach().to(torch.float32, copy=True))
-            for index, table in enumerate(self._tables)
-        }
-        for table in self._tables:
+        # T5's embeddings are some 200 times as large as others'. At the common rate, a new row would stay
+        # too close to its parts for the model ever to tell "ã" from "a".
+        self._speeds = [max(table[:1024].detach().float().std().item() / _USUAL_SIZE, 1) for table in self._tables]
+        self.parameters: dict[str, nn.Parameter] = {}
+        for index, table in enumerate(self._tables if alone else ()):
+            self.parameters[f"new_rows.{index}"] = nn.Parameter(table[first:].detach().to(torch.float32, copy=True))
             table.requires_grad_(True)
 
-    def owns(self, parameter: Tensor) -> bool:
-        return any(parameter is table for table in self._tables)
+    def stands_for(self, parameter: Tensor) -> bool:
+        return bool(self.parameters) and any(parameter is table for table in self._tables)
 
-    def take_gradients(self) -> None:
-        for table, rows in zip(self._tables, self.parameters.values(), strict=True):
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Around the optimizer's step."""
+        for table, rows in zip(self._tables, self.parameters.values(), strict=False):
             assert table.grad is not None
             rows.grad = table.grad[self._first :].to(torch.float32, copy=True)
             table.grad.zero_()
+        trained = [rows.data for rows in self.parameters.values()] or [t.data[self._first :] for t in self._tables]
+        hastened = [(rows, rows.clone(), speed) for rows, speed in zip(trained, self._speeds, strict=True) if speed > 1]
+        yield
+        for rows, before, speed in hastened:
+            rows.copy_(before.lerp(rows, speed))
+        self.write_to_tables()
 
     @torch.no_grad()
     def write_to_tables(self) -> None:
-        for table, rows in zip(self._tables, self.parameters.values(), strict=True):
+        for table, rows in zip(self._tables, self.parameters.values(), strict=False):
             table[self._first :] = rows
 
     @torch.no_grad()
     def read_from_tables(self, start: int) -> None:
-        for table, rows in zip(self._tables, self.parameters.values(), strict=True):
+        for table, rows in zip(self._tables, self.parameters.values(), strict=False):
             rows[start - self._first :] = table[start:]

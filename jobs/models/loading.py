@@ -1,6 +1,10 @@
 """Loading a model to train or to teach."""
 
 import dataclasses
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,13 +34,17 @@ class Model:
     adapter: Any = None
     """The PeftModel around `network.model`, under LoRA."""
     base_is_altered: bool = False
-    """Cut, grown or merged, so that an adapter alone could not be loaded."""
+    """Cut, grown, merged or given a new head, so that an adapter alone could not be loaded."""
     new_rows: NewRows | None = None
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         rows, named = self.new_rows, self.network.model.named_parameters()
-        whole = {name: p for name, p in named if p.requires_grad and not (rows and rows.owns(p))}
+        whole = {name: p for name, p in named if p.requires_grad and not (rows and rows.stands_for(p))}
         return whole | (rows.parameters if rows else {})
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(getattr(self.network.model, "is_quantized", False))
 
     def size(self) -> int:
         """Parameters, less any adapter's."""
@@ -58,7 +66,7 @@ def load_trainable(
         weights.requires_grad_(True)  # merging an adapter leaves them frozen
     adapter = _add_lora(weights, files, train.lora_rank) if train.lora_rank else None
     model = _assemble(job, files, weights, dtype, labels)
-    model.adapter, model.base_is_altered = adapter, bool(layers or files.base)
+    model.adapter, model.base_is_altered = adapter, bool(layers or files.base or labels)
     trainable = sum(parameter.numel() for parameter in model.trainable().values())
     _announce(job, "model", model, f"{trainable / 1e6:,.1f} M trained", trainable=trainable)
     return model
@@ -97,7 +105,7 @@ def _load(
         base = _load(job, files.base, dtype, quantize, labels, dropout)
         adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=job.device)
         # Merging into quantized weights would round the adapter away.
-        return adapted.merge_and_unload() if quantize == "none" else adapted.get_base_model()
+        return adapted.merge_and_unload() if not getattr(base, "is_quantized", False) else adapted.get_base_model()
 
     trust = job.settings.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust)
@@ -106,20 +114,34 @@ def _load(
     for key, value in vars(config).copy().items():
         if dropout is not None and ("dropout" in key or key.endswith("drop")) and type(value) is float:
             setattr(config, key, dropout)
-    weights = _CLASSES[files.family].from_pretrained(
-        files.folder,
-        config=config,
-        dtype=dtype,
-        device_map={"": job.device},
-        quantization_config=_quantization(quantize, dtype),
-        trust_remote_code=trust,
-        ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
-    )
+    with _without_adapter(files.folder) as folder:
+        weights = _CLASSES[files.family].from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            device_map={"": job.device},
+            trust_remote_code=trust,
+            ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
+            **({} if files.is_quantized else {"quantization_config": _quantization(quantize, dtype)}),
+        )
     for module in weights.modules():
         # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return weights
+
+
+@contextmanager
+def _without_adapter(folder: Path) -> Iterator[Path]:
+    """For a base that is saved beside its adapter, which transformers would otherwise load with it."""
+    if not (folder / "adapter_config.json").exists():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as links:
+        for file in folder.iterdir():
+            if not file.name.startswith("adapter_"):
+                Path(links, file.name).symlink_to(file)
+        yield Path(links)
 
 
 def _quantization(quantize: str, dtype: torch.dtype) -> Any:

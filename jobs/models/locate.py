@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
+from jobs.data.digests import sampled_digest
 from launcher.api import MissingInput, RequestError
 
 Family = Literal["causal", "seq2seq", "classifier"]
@@ -15,7 +16,7 @@ Family = Literal["causal", "seq2seq", "classifier"]
 SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"), "classifier": ("label",)}
 """The examples that each family learns from."""
 
-LABELS_FILE = "labels.json"  # beside a classifier's adapter, which has no config.json to name its classes
+_CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".py")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
@@ -39,8 +40,15 @@ class ModelFiles:
         """Changes whenever the model does."""
         if self.revision:
             return f"{self.name}@{self.revision}"
-        stats = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in self.folder.glob("*.*")]
-        return "folder " + hashlib.sha256(repr(sorted(stats)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if path.suffix in _CONTENT_SUFFIXES and path.is_file():
+                digest.update(path.name.encode() + sampled_digest(path, blocks=256, block_size=4096))
+        return f"folder {digest.hexdigest()[:16]}"
+
+    @property
+    def is_quantized(self) -> bool:
+        return "quantization_config" in self.config
 
     @property
     def family(self) -> Family:
@@ -53,8 +61,6 @@ class ModelFiles:
     @property
     def labels(self) -> list[str] | None:
         """The classes of a trained classifier, in the order of its outputs."""
-        if (self.folder / LABELS_FILE).is_file():
-            return list(_read_json(self.folder / LABELS_FILE)["labels"])
         if not any(name.endswith("SequenceClassification") for name in self.config.get("architectures") or []):
             return None
         names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
@@ -109,8 +115,10 @@ def locate(name: str, key: str, *, download: bool = True, pin: str | None = None
         folder = _cached(name, wanted or None) or _download(name, wanted or None, key, weights=download)
         revision = folder.name
     base = None
-    # An adapter with a config.json beside it carries its own base, and transformers loads the two as one.
-    if (adapter_file := folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    adapter_file = folder / "adapter_config.json"
+    if adapter_file.is_file() and (folder / "config.json").is_file():
+        base = ModelFiles(name, folder, revision)
+    elif adapter_file.is_file():
         adapter = _read_json(adapter_file)
         at = f"@{adapter['revision']}" if adapter.get("revision") else ""
         base = locate(adapter["base_model_name_or_path"] + at, f"{key}'s base", download=download)

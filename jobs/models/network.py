@@ -25,6 +25,9 @@ class Network:
         self.head, self.packs = Head(dtype), False
         self._own_attention = model.config._attn_implementation
         fuse_activations(model)
+        for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
+            if hasattr(module, "warn_if_padding_and_no_attention_mask"):
+                module.warn_if_padding_and_no_attention_mask = lambda *_: None
         add_packing_hooks(model, is_classifier=family == "classifier")
         self.find_head()
         if not _has_window_below(model.config.get_text_config(), max_length):

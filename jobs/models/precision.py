@@ -19,6 +19,12 @@ def choose_precision(capability: tuple[int, int] | None, *, overflows: bool) -> 
     return ("fp16", "this GPU lacks bf16") if capability >= (7, 0) else ("fp32", "this GPU has no tensor cores")
 
 
+def lossless_precision(job: Job, files: ModelFiles) -> torch.dtype:
+    """For a job that must save the weights as they were. Only a GPU needs, and is quick with, 16 bits."""
+    stored = getattr(torch, files.config.get("dtype") or files.config.get("torch_dtype") or "float32")
+    return stored if job.device != "cpu" and not files.base else torch.float32
+
+
 def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
     """Chosen by the first attempt and kept by the others, since it changes the result."""
     capability = torch.cuda.get_device_capability(job.device) if job.device.startswith("cuda") else None

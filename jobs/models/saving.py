@@ -1,10 +1,8 @@
 """Saving a result in a form that plain `from_pretrained` loads."""
 
-import json
 from pathlib import Path
 
 from jobs.models.loading import Model
-from jobs.models.locate import LABELS_FILE
 from launcher.api import Job
 
 
@@ -17,8 +15,8 @@ def save_result(job: Job, model: Model) -> None:
             model.network.model.save_pretrained(folder)
         elif not model.base_is_altered:
             _save_adapter(model, folder)
-        elif getattr(model.network.model, "is_quantized", False):
-            # Merging would round the adapter away, so the altered base is saved beside it.
+        elif model.network.dtype.itemsize == 2 or model.is_quantized:
+            # Merging would round the adapter, so the altered base is saved beside it.
             _save_adapter(model, folder)
             model.adapter.unload().save_pretrained(folder)
         else:
@@ -31,5 +29,3 @@ def _save_adapter(model: Model, folder: Path) -> None:
     config.base_model_name_or_path, config.revision = model.files.name, model.files.revision
     model.adapter.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty form
-    if model.labels:
-        (folder / LABELS_FILE).write_text(json.dumps({"labels": model.labels}), encoding="utf-8")

@@ -1,18 +1,23 @@
-"""A student takes on a teacher's tokenizer that extends its own, as after the teacher's own refit."""
+"""Two tokenizers of which one extends the other, as after an earlier refit of the teacher or of the student."""
 
 import copy
+from typing import Any
 
 from jobs.models import embeddings
 from jobs.models.loading import Model
 
 
+def parts_in(smaller: Any, larger: Any) -> list[list[int]]:
+    """For each token that only `larger` has, how `smaller` spells it."""
+    tokens = larger.convert_ids_to_tokens(range(len(smaller), len(larger)))
+    return [[piece.id for piece in smaller.backend_tokenizer.model.tokenize(token)] or [0] for token in tokens]
+
+
 def adopt(student: Model, teacher: Model) -> int:
-    """The number of tokens that the student gained."""
+    """Give the student the teacher's further tokens, and return how many."""
     old, size = student.tokenizer, len(student.tokenizer)
-    if len(teacher.tokenizer) <= size:
+    if not (parts := parts_in(old, teacher.tokenizer)):
         return 0
-    spellings = teacher.tokenizer.convert_ids_to_tokens(range(size, len(teacher.tokenizer)))
-    parts = [[piece.id for piece in old.backend_tokenizer.model.tokenize(token)] or [0] for token in spellings]
     embeddings.reserve(student.network, size, size + len(parts))
     embeddings.start_as_mean_of_parts(student.network, size, parts)
     student.tokenizer = copy.deepcopy(teacher.tokenizer)

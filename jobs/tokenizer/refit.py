@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from jobs.data.splits import Splits
 from jobs.models import embeddings
 from jobs.models.loading import Model
-from jobs.tokenizer.adoption import adopt
+from jobs.tokenizer.adoption import adopt, parts_in
 from jobs.tokenizer.alignment import Alignment
 from jobs.tokenizer.decision import Decider, Decision, texts_of
 from jobs.tokenizer.growth import Growth, bounded_corpus, count_unknown, install
@@ -15,6 +15,7 @@ from jobs.training.batches import MicroBatchLimit
 from jobs.training.cadence import plan_cadence
 from launcher.api import Job
 
+_UNTRAINED_FROM = "first_untrained_token"
 _LEAST_TOKENS_IN_A_ROUND = 100  # each round tokenises the data again, so there are not to be hundreds
 
 
@@ -31,7 +32,10 @@ class Refit:
         own_size = len(model.tokenizer)
         if teacher and (count := adopt(model, teacher)):
             job.event("tokenizer_adopted", f"the student takes the teacher's {count:,} added tokens", tokens=count)
-        self._base_size = len(model.tokenizer)
+        self._start_size = len(model.tokenizer)
+        self._base_size = min(len(teacher.tokenizer), self._start_size) if teacher else self._start_size
+        if teacher:  # the student may have grown in an earlier run
+            self._parts = parts_in(teacher.tokenizer, model.tokenizer)
 
         train, every = job.config.train, self._settings.every_samples
         total_steps = plan_cadence(train, splits.train_count).total_steps
@@ -45,10 +49,11 @@ class Refit:
         if first.harms:
             self._obstacle = "growth made this model worse before training"
         elif self._steps:  # now, so that the optimizer's state never has to change shape
-            embeddings.reserve(model.network, len(model.tokenizer), self._base_size + self._settings.new_tokens)
-        if len(model.tokenizer) > own_size or (self._steps and not first.harms):
+            embeddings.reserve(model.network, len(model.tokenizer), self._start_size + self._settings.new_tokens)
+        self._untrained_from = untrained_from = vars(model.network.model.config).pop(_UNTRAINED_FROM, own_size)
+        if len(model.tokenizer) > untrained_from or self.has_later_rounds:
             model.base_is_altered = True
-            model.new_rows = embeddings.NewRows(model.network, own_size) if model.adapter else None
+            model.new_rows = embeddings.NewRows(model.network, untrained_from, alone=model.adapter is not None)
         self._warn_of_unknown(splits)
 
     @property
@@ -58,6 +63,11 @@ class Refit:
     @property
     def has_later_rounds(self) -> bool:
         return bool(self._steps) and not self._obstacle
+
+    def note_untrained_rows(self) -> None:
+        """In the config of a model that is saved untrained, for the job that will train it."""
+        if self._model.new_rows:
+            setattr(self._model.network.model.config, _UNTRAINED_FROM, self._untrained_from)
 
     def catch_up(self, step: int) -> bool:
         """Take on the tokens of the rounds before a checkpoint, which has their rows. Tell if there were any."""
@@ -72,7 +82,7 @@ class Refit:
 
     def _round(self, step: int, texts: Callable[[], Iterable[str]]) -> Decision:
         if not (decision := self._recall(step)):
-            left = self._settings.new_tokens - len(self._parts)
+            left = self._start_size + self._settings.new_tokens - len(self._model.tokenizer)
             share = left // (1 + sum(at > step for at in self._steps))
             if self._obstacle or not share:
                 reason = self._obstacle or "refit.new_tokens are all in use"

@@ -1,5 +1,6 @@
 """The training loop of every job."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -65,12 +66,8 @@ class Trainer:
         self.model.network.model.train()
         torch.manual_seed(_step_seed(self.job.config.seed, step))
         loss = self.course.objective.backward(micro_batches, self.updater.loss_scale())
-        if new_rows := self.model.new_rows:
-            new_rows.take_gradients()
-        grad_norm = self.updater.update(lr)
-        if new_rows:
-            new_rows.write_to_tables()
-        return loss, grad_norm
+        with self.model.new_rows.updating() if self.model.new_rows else contextlib.nullcontext():
+            return loss, self.updater.update(lr)
 
     def _validate_if_due(self) -> None:
         position, step = self.position, self.position.step

@@ -1,7 +1,6 @@
 """A few generated answers, since a loss does not show what a model says."""
 
 import itertools
-from typing import Any
 
 import torch
 
@@ -13,9 +12,27 @@ from launcher.api import Job
 _NEW_TOKENS, _DEBUG_NEW_TOKENS = 48, 8
 
 
+def stop_at_end_of_turn(model: Model, encoder: Encoder) -> None:
+    """Have `generate` stop at what the model has learned to end with, which in a template need not be its EOS."""
+    if model.network.family == "classifier":
+        return
+    config = model.network.model.generation_config
+    own = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if not {model.tokenizer.eos_token_id, encoder.end_of_turn()} - {None} <= set(own):
+        config.eos_token_id = sorted({*own, model.tokenizer.eos_token_id, encoder.end_of_turn()} - {None})
+
+
 def show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None:
     if model.network.family == "classifier":
         return
+    try:
+        _show_samples(job, split, encoder, model)
+    except Exception as error:  # a trained model is not to be lost over its illustrations
+        message = f"No sample answers could be generated: {error!r}"
+        job.event("warning", message, message=message)
+
+
+def _show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None:
     new_tokens = _DEBUG_NEW_TOKENS if job.config.debug else _NEW_TOKENS
     asked = (encoder.encode_prompt(example) for example in split if encoder.encode([example])[0].target_count)
     for ids, prompt, expected in itertools.islice(asked, job.config.train.samples):
@@ -30,8 +47,6 @@ def show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None
 def generate(model: Model, ids: list[int], new_tokens: int) -> str:
     network = model.network
     inputs = torch.tensor([ids], device=network.device)
-    own: Any = network.model.generation_config.eos_token_id
-    ends = {*(own if isinstance(own, list) else [own]), model.tokenizer.eos_token_id} - {None}
     with network.unpacked(), network.autocast():
         output = network.model.eval().generate(
             input_ids=inputs,
@@ -40,7 +55,6 @@ def generate(model: Model, ids: list[int], new_tokens: int) -> str:
             do_sample=False,
             num_beams=1,
             use_cache=True,
-            eos_token_id=sorted(ends) or None,
         )[0]
     written = (output[len(ids) :] if network.family == "causal" else output).tolist()
     return str(model.tokenizer.decode(written, skip_special_tokens=True))

@@ -8,13 +8,13 @@ from jobs.data.stage import read_data
 from jobs.memory.tuning import tune_memory, use_allocation
 from jobs.models.loading import Model, load_frozen, load_trainable
 from jobs.models.locate import ModelFiles, locate
-from jobs.models.precision import settle_precision
+from jobs.models.precision import lossless_precision, settle_precision
 from jobs.models.saving import save_result
 from jobs.tokenizer.refit import Refit
 from jobs.training.batches import MicroBatchLimit
 from jobs.training.course import Course
 from jobs.training.loop import Trainer
-from jobs.training.samples import show_samples
+from jobs.training.samples import show_samples, stop_at_end_of_turn
 from jobs.training.teacher_cache import cache_teacher
 from launcher.api import Job, JobError
 
@@ -26,6 +26,7 @@ __all__ = [
     "load_frozen",
     "load_trainable",
     "longest_example",
+    "lossless_precision",
     "pinned_model",
     "read_data",
     "save_result",
@@ -60,5 +61,6 @@ def train_and_evaluate(job: Job, course: Course) -> None:
     trainer.train()
     trainer.test()
     del trainer  # and the optimizer's state with it
+    stop_at_end_of_turn(course.model, course.encoder)
     show_samples(job, course.splits.valid, course.encoder, course.model)
     job.report(parameters=course.model.size())

@@ -91,6 +91,17 @@ def query_jobs(job_ids: Sequence[str]) -> dict[str, JobState]:
     return jobs
 
 
+def query_own_scripts() -> dict[Path, set[str]]:
+    """The ids of this user's live jobs, by the script that each was submitted with."""
+    if not is_configured():
+        return {}
+    queue = call("squeue", "--noheader", "--me", "--states=PENDING,CONFIGURING,RUNNING", "--format=%i\t%Z\t%o")
+    scripts: dict[Path, set[str]] = {}
+    for job_id, folder, script in re.findall(r"^(\S+)\t(.*)\t(.*)$", queue.stdout, re.MULTILINE):
+        scripts.setdefault(Path(folder, script).resolve(), set()).add(job_id)
+    return scripts
+
+
 def query_partitions() -> dict[str, Partition] | None:
     """Each partition's limits, or None where Slurm cannot be asked."""
     if not is_configured():

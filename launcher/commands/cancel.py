@@ -38,7 +38,10 @@ def _cancel_on_slurm(run: RunFolder, job_id: str) -> None:
     if (answer := slurm.call("scancel", job_id)).returncode:
         raise RequestError(f"Slurm did not cancel job {job_id} ({answer.stderr.strip()}): try on the login node.")
     # Without accounting, Slurm forgets an ended job within minutes.
-    run.save_submission(dataclasses.replace(run.submission(), slurm_job_id=job_id, cancelled=True))
+    before = sum(attempt.slurm_job_id != job_id for attempt in run.attempts())
+    run.save_submission(
+        dataclasses.replace(run.submission(), slurm_job_id=job_id, attempts_before=before, cancelled=True)
+    )
 
 
 def _cancel_here(status: Status) -> None:

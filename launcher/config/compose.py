@@ -49,6 +49,8 @@ def compose(words: list[str], default_job: str | None = None) -> Composed:
     config = build(Config, _resolve(defaults, from_files, overrides))
     if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
         return compose([*words, f"env={config.cluster.default_env}"])
+    if not isinstance(config.job["name"], str):
+        raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
     if config.env.conda and config.env.venv:
         raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
     return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")

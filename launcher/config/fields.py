@@ -6,6 +6,7 @@ stays `1.10` in a name, and is a number in a learning rate.
 
 import copy
 import dataclasses
+import difflib
 import math
 import re
 import types
@@ -97,7 +98,10 @@ def _nearest_key(schema: type, prefix: str, name: str) -> str:
     for section, hint in hints.items():
         if isinstance(hint, type) and dataclasses.is_dataclass(hint) and name in typing.get_type_hints(hint):
             return f"did you mean {prefix}{section}.{name}?"
-    return suggest(prefix + name, (prefix + known for known in hints))
+    # Compared without the prefix, which would make any two short keys look alike.
+    if nearest := difflib.get_close_matches(name, hints, n=1, cutoff=0.7):
+        return f"did you mean {prefix}{nearest[0]}?"
+    return f"choose from {', '.join(prefix + known for known in hints)}."
 
 
 def _convert(value: Any, hint: Any, key: str) -> Any:

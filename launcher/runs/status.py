@@ -101,6 +101,20 @@ def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
                 metrics=files.read_json(run.metrics_file) or {},
             )
         )
+    return _with_jobs_submitted_by_hand(runs, statuses)
+
+
+def _with_jobs_submitted_by_hand(runs: Sequence[RunFolder], statuses: list[Status]) -> list[Status]:
+    """`sbatch job.sbatch` leaves no trace in a stopped run's folder until the job starts."""
+    stopped = [
+        i for i, status in enumerate(statuses) if status.slurm_job_id and status.state in ("failed", "cancelled")
+    ]
+    queued = slurm.query_own_scripts() if stopped else {}
+    for index in stopped:
+        if new_ids := queued.get(runs[index].script_file, set()) - {statuses[index].slurm_job_id}:
+            statuses[index] = dataclasses.replace(
+                statuses[index], state="pending", slurm_job_id=min(new_ids), cause=None
+            )
     return statuses
 
 
@@ -140,12 +154,16 @@ def _with_lost_causes(record: Record, state: State, cause: str | None) -> list[A
     return attempts
 
 
+def has_heartbeat(run: RunFolder, attempt: Attempt) -> bool:
+    return time.time() - run.attempt_file(attempt).stat().st_mtime < 10 * HEARTBEAT_S
+
+
 def is_alive(run: RunFolder, attempt: Attempt) -> bool:
     """Whether a local attempt's supervisor runs. One on another machine is known by its heartbeat."""
     if attempt.outcome is not None or attempt.slurm_job_id is not None:
         return False
     if attempt.node != socket.gethostname():
-        return time.time() - run.attempt_file(attempt).stat().st_mtime < 10 * HEARTBEAT_S
+        return has_heartbeat(run, attempt)
     try:
         process = psutil.Process(attempt.pid)
         # A process that began after the attempt has merely inherited its pid.

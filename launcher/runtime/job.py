@@ -32,6 +32,8 @@ class Job:
         self.config = config
         self.inputs = run.manifest()["inputs"]
         self._run = run
+        # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
+        self._runs_locally = config.cluster.scheduler == "local" or config.debug
         self._attempt = len(run.attempts())
         self._first_progress: tuple[int, float] | None = None
         self._progress_written = 0.0
@@ -57,11 +59,12 @@ class Job:
     @property
     def cpus(self) -> int:
         """The CPUs that this job may use, which are seldom all of the node's."""
-        return min(budget.read_cpus(), self.config.cpus or 2**31)
+        return min(budget.read_cpus(), (self._runs_locally and self.config.cpus) or 2**31)
 
     def memory(self) -> budget.Memory:
         """The job's host memory: its tightest limit, and how much of that is in use now."""
-        return budget.read_memory(None if self.config.mem == "auto" else parse_mib(self.config.mem) * 2**20)
+        is_capped = self._runs_locally and self.config.mem != "auto"
+        return budget.read_memory(parse_mib(self.config.mem) * 2**20 if is_capped else None)
 
     def log(self, topic: str, message: str) -> None:
         log(topic, message)
@@ -88,6 +91,12 @@ class Job:
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
         files.write_json(self._run.metrics_file, (files.read_json(self._run.metrics_file) or {}) | metrics)
+
+    def repin(self, key: str, value: str) -> None:
+        """Correct the run's identity, for an input that changed while the job was queued."""
+        manifest = self._run.manifest()
+        self.inputs[key] = manifest["inputs"][key] = manifest["identity"][key] = value
+        files.write_json(self._run.manifest_file, manifest)
 
     def remember(self, name: str, value: Any) -> None:
         """Keep a decision, as JSON, for the attempts that follow."""

@@ -18,7 +18,7 @@ from pathlib import Path
 from launcher import files
 from launcher.backends import slurm
 from launcher.runs.folder import Attempt, Outcome, RunFolder
-from launcher.runs.status import HEARTBEAT_S, is_alive
+from launcher.runs.status import HEARTBEAT_S, has_heartbeat, is_alive
 from launcher.runtime.diagnosis import Evidence, diagnose
 from launcher.runtime.log import log, start_log
 from launcher.runtime.processes import frozen_command, frozen_environment
@@ -92,7 +92,8 @@ def _still_owns(run: RunFolder, attempt: Attempt, own_job_id: str | None) -> boo
         return is_alive(run, attempt)
     if attempt.outcome is not None or attempt.slurm_job_id == own_job_id:
         return False
-    return slurm.query_jobs([attempt.slurm_job_id]).get(attempt.slurm_job_id, slurm.FORGOTTEN).is_running
+    job = slurm.query_jobs([attempt.slurm_job_id]).get(attempt.slurm_job_id)
+    return job.is_running if job else has_heartbeat(run, attempt)
 
 
 def _run_worker(run: RunFolder, attempt: Attempt) -> Evidence:
