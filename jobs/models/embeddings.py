@@ -70,8 +70,8 @@ class NewRows:
         trained = [rows.data for rows in self.parameters.values()] or [t.data[self._first :] for t in self._tables]
         hastened = [(rows, rows.clone(), speed) for rows, speed in zip(trained, self._speeds, strict=True) if speed > 1]
         yield
-        for rows, before, speed in hastened:
-            rows.copy_(before.lerp(rows, speed))
+        for moved, before, speed in hastened:
+            moved.copy_(before.lerp(moved, speed))
         self.write_to_tables()
 
     @torch.no_grad()

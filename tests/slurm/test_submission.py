@@ -169,6 +169,38 @@ def test_cancel_while_pending(cluster):
     assert cluster.status("a")["state"] == "cancelled"
 
 
+def test_a_script_submitted_by_hand_is_seen_and_cancelled_while_it_waits(cluster):
+    cluster.add_job(code="def run(job):\n    1 / 0\n")
+    cluster(*COUNT, "name=a", "--wait", expect=1)
+    job_id = cluster.call("sbatch", "--parsable", "--begin=now+1hour", "runs/a/job.sbatch").stdout.strip()
+    assert [cluster.status("a")[key] for key in ("state", "slurm_job_id")] == ["pending", job_id]
+    cluster("cancel", "a")
+    assert (cluster.status("a")["state"], slurm_says(cluster, job_id, "%T")) == ("cancelled", "CANCELLED")
+
+
+def test_a_second_script_for_a_failed_run_brings_its_own_settings(cluster):
+    cluster.add_job(
+        code="def run(job):\n    assert job.config.train.micro_batch\n    job.report(limit=job.memory().limit)\n"
+    )
+    cluster.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for words, flags in ((["mem=300M"], []), (["mem=300M", "train.micro_batch=1"], ["--mem=1G"])):
+        cluster.write("run.sbatch", cluster("script", *COUNT, "name=a", *words).stdout)
+        cluster.call("sbatch", "--wait", *flags, "run.sbatch")
+    assert (len(cluster.status("a")["attempts"]), cluster.status("a")["metrics"]) == (2, {"limit": 2**30})
+
+
+@pytest.mark.slow
+def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster, models):
+    words = "job=finetune", f"job.model={models['gpt2']}", "train.max_steps=130", "refit.every_samples=1000"
+    words += "refit.mode=always", "train.samples=0", "--wait"
+    cluster(*ON_CARBONO, *words, "name=ample")
+    first, second = (event["memory"]["used"] for event in cluster.events("ample", "refit_done"))
+    cluster(*ON_CARBONO, *words, "name=tight", f"mem={int(first / 0.88 / 2**20)}M")
+    assert [
+        (event["step"], "memory is short" in event["reason"]) for event in cluster.events("tight", "refit_skipped")
+    ][-1] == (125, True)
+
+
 @pytest.mark.slow
 def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
     cluster(*COUNT, "name=a", "job.steps=50", "job.pause=0.1")

@@ -104,12 +104,38 @@ def test_a_classifier_reports_what_scikit_learn_would_and_can_teach(train, tmp_p
     inputs = transformers.AutoTokenizer.from_pretrained(run / "model")(
         [r["text"] for r in rows], padding=True, return_tensors="pt"
     )
-    predicted = [tiny.CLASSES[index] for index in model(**inputs).logits.argmax(-1)]
+    predicted = [model.config.id2label[index.item()] for index in model(**inputs).logits.argmax(-1)]
     expected = [row["label"] for row in rows]
     assert metrics(run)["test_accuracy"] == pytest.approx(accuracy_score(expected, predicted))
     assert metrics(run)["test_macro_f1"] == pytest.approx(f1_score(expected, predicted, average="macro"))
     student = train("job=distill", f"job.teacher={run}/model", "job.student={bert}", "train.max_steps=20")
     assert 0 <= metrics(student)["valid_agreement"] <= 1
+
+
+def test_an_adapter_over_16_bit_weights_is_kept_beside_its_altered_base_and_can_be_trained_on(train, test_split):
+    cut = "job=distill", "job.teacher={gpt2-teacher}", "job.student_layers=2", "train.lr=3e-2"
+    first = train(*cut, *test_split, "train.lora_rank=4", "train.precision=bf16")
+    assert {"adapter_model.safetensors", "model.safetensors"} <= {path.name for path in first.glob("model/*")}
+    assert plain_loss(first, tiny.sample_rows()[:8]) == pytest.approx(metrics(first)["test_loss"], rel=5e-3)
+    second = train("job=finetune", f"job.model={first}/model", *test_split)
+    assert metrics(second)["valid_loss_before"] == pytest.approx(metrics(first)["valid_loss"], rel=5e-3)
+    assert metrics(first)["valid_loss"] < 0.98 * metrics(first)["valid_loss_before"]
+
+
+def test_the_saved_model_stops_where_its_template_ends_a_turn(train, tmp_path):
+    tiny.make_model("llama", eos_token_id=0).save_pretrained(tmp_path / "base")
+    tokenizer = tiny.make_tokenizer(chat_template=tiny.CHAT_TEMPLATE)
+    tokenizer.eos_token = "<pad>"
+    tokenizer.save_pretrained(tmp_path / "base")
+    run = train("job=finetune", "job.model=base")
+    assert transformers.GenerationConfig.from_pretrained(run / "model").eos_token_id == [0, 1]
+
+
+def test_a_model_is_saved_even_if_it_cannot_generate(train, monkeypatch):
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", lambda *_, **__: 1 / 0)
+    run = train(*GPT2, "train.samples=1")
+    assert (run / "model/model.safetensors").exists()
+    assert any("No sample" in event["message"] for event in events_of(run, "warning"))
 
 
 def test_an_untrained_encoder_cannot_teach(train):

@@ -168,3 +168,28 @@ def test_t5_gets_the_letters_of_portuguese_unless_it_has_a_teacher_without_them(
     assert not events_of(run, "warning")
     words = "job.teacher=google-t5/t5-small", "job.student_layers=1", "refit.mode=auto", "train.max_steps=1"
     assert [event["unknown"] > 0 for event in events_of(train("job=distill", *words), "warning")] == [True]
+
+
+def test_a_student_that_grew_in_an_earlier_run_still_distils(train):
+    words = "refit.mode=always", "refit.new_tokens=60"
+    at_once = train(*DISTILL, *words)
+    grown = train("job=refit", "job.model={gpt2}", *words) / "model"
+    later = train("job=distill", "job.teacher={gpt2-teacher}", f"job.student={grown}")
+    assert (later / "model/model.safetensors").read_bytes() == (at_once / "model/model.safetensors").read_bytes()
+
+
+def test_an_encoder_is_refitted_on_plain_text_and_gets_no_untrained_head(train, tmp_path, models):
+    text = tmp_path / "corpus.txt"
+    text.write_text("\n".join(row["response"] for row in tiny.sample_rows()), encoding="utf-8")
+    run = train("job=refit", "job.model={bert}", f"data.train={text}", "refit.mode=always")
+    config = transformers.AutoConfig.from_pretrained(run / "model")
+    assert (config.vocab_size > 400, config.architectures) == (True, ["BertModel"])
+
+
+def test_new_rows_of_a_large_table_move_in_proportion(train):
+    words = "job.model={t5}", "refit.mode=always", "refit.new_tokens=60"
+    start = train("job=refit", *words) / "model"
+    trained = train("job=finetune", f"job.model={start}", "train.max_steps=1", "train.lr=1e-3") / "model"
+    before, after = (transformers.AutoModel.from_pretrained(folder).shared.weight for folder in (start, trained))
+    assert (after - before)[:400].abs().max().item() == pytest.approx(1e-3, rel=0.01)
+    assert (after - before)[400:].abs().max().item() == pytest.approx(1e-3 * before.std().item() / 0.15, rel=0.02)

@@ -1,6 +1,7 @@
 """A run that is stopped and continued ends with the weights of one that was not, bit for bit."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -88,3 +89,22 @@ def test_changed_data_is_never_mixed_into_a_run(train, tmp_path):
     with pytest.raises(JobError, match=r"data\.train changed"):
         worker.execute(RunFolder(run))  # as when Slurm requeues it
     assert train(*GPT2, f"data.train={file}") != run
+
+
+def test_data_that_changes_in_the_queue_becomes_the_runs_data(train, tmp_path, monkeypatch):
+    from launcher.runtime import worker
+
+    file, execute = write_jsonl(tmp_path / "d.jsonl", tiny.sample_rows()), worker.execute
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "execute", lambda run: write_jsonl(file, tiny.sample_rows()[1:]) and execute(run))
+        run = train(*GPT2, f"data.train={file}", "name=a", stop_at=3)
+    assert any("queued" in event["message"] for event in events_of(run, "warning"))
+    assert events_of(train(*GPT2, f"data.train={file}", "name=a"), "resumed")
+
+
+def test_a_model_folder_is_known_by_its_content(train, tmp_path, models):
+    run = train(*GPT2, stop_at=3)
+    shutil.copytree(models["gpt2"], tmp_path / "copy", copy_function=shutil.copyfile)
+    (tmp_path / "copy/README.md").write_text("Notas.")
+    assert train("job=finetune", "job.model=copy") == run
+    assert train("job=finetune", f"job.model={run}/model") != run
