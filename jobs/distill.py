@@ -5,6 +5,7 @@ python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=dis
 
 import dataclasses
 
+from jobs.memory.planning import plan_training
 from jobs.tokenizer.vocabulary import knows_every_token
 from jobs.training.checks import (
     TrainingSettings,
@@ -14,7 +15,7 @@ from jobs.training.checks import (
     check_model,
     check_trainable,
 )
-from launcher.api import Config, Job, Preflight, RequestError, parse_mib, setting
+from launcher.api import Config, Estimate, Job, Place, Preflight, RequestError, parse_mib, setting
 
 
 def _parse_budget(text: str, key: str) -> int:
@@ -59,6 +60,11 @@ def check(preflight: Preflight) -> None:
             f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
             "choose a student of the teacher's family, or cut one from it with job.student_layers=N."
         )
+
+
+def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
+    layers = preflight.settings.student_layers
+    return plan_training(preflight, places, "teacher" if layers else "student", teacher_key="teacher", layers=layers)
 
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:

@@ -5,8 +5,9 @@ python -m launcher job=finetune job.model=distilbert/distilgpt2 data.train=menu.
 
 import dataclasses
 
+from jobs.memory.planning import plan_training
 from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
-from launcher.api import Config, Job, Preflight, setting
+from launcher.api import Config, Estimate, Job, Place, Preflight, setting
 
 
 @dataclasses.dataclass
@@ -17,6 +18,10 @@ class Settings(TrainingSettings):
 def check(preflight: Preflight) -> None:
     check_method(preflight.config)
     check_trainable(preflight.config, check_model(preflight, "model", check_data(preflight)))
+
+
+def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
+    return plan_training(preflight, places, "model")
 
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:

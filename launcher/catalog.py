@@ -54,7 +54,7 @@ class JobCode:
         if "run" not in defined:
             raise RequestError(f"{self.file} has no function `run`: add `def run(job):`.")
         try:
-            return self.load() if defined & {"Settings", "check", "preview"} else None
+            return self.load() if defined & {"Settings", "check", "plan", "preview"} else None
         except ImportError as error:
             raise RequestError(
                 f"Cannot import {self.file} here ({error}): install that, or import it inside `run`."

@@ -11,6 +11,7 @@ from launcher.errors import RequestError, suggest
 
 _VERBS = {
     "script": "print an sbatch script that anybody can submit",
+    "plan": "show the memory that a run needs, and what each partition can do",
     "data": "show how a data file will be read",
     "status": "show the runs, or tell the story of one",
     "logs": "print a run's log",
@@ -21,6 +22,7 @@ examples:
   retorta job=distill                         train here, on the built-in sample
   retorta job=distill debug=true              a few steps in this process
   retorta +cluster=carbono job=finetune data.train=menu.jsonl time=2h
+  retorta plan +cluster=carbono job.model=Qwen/Qwen2.5-7B
   retorta data menu.csv data.context=cardapio
   retorta script +cluster=carbono job=distill > distill.sbatch
 

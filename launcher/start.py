@@ -18,6 +18,7 @@ def main() -> None:
     from launcher.errors import RequestError
     from launcher.runtime.processes import frozen_command, frozen_environment
     from launcher.submission import freeze
+    from launcher.submission.planning import plan_request
     from launcher.submission.request import make_request
 
     try:
@@ -26,6 +27,8 @@ def main() -> None:
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
         run = freeze.locate(request)
         if not run.exists():
+            if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
+                request = plan_request(request, request.config, slurm.query_partitions_of(request.config.cluster))
             freeze.create(request, run)
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)

@@ -1,40 +1,45 @@
 """Tuning on the node: threads, micro-batch and gradient checkpointing. The effective batch never changes."""
 
 import dataclasses
+import math
 import os
 
-import numpy as np
 import torch
 
-from jobs.models.head import CHUNK_LOGITS
+from jobs.memory.estimate import STATE_BYTES, logits_bytes, update_bytes
+from jobs.memory.probes import measure_activations, rehearse_on_gpu
+from jobs.memory.readings import free_caches, gpu_memory, host_memory
+from jobs.memory.sizing import USEFUL_TOKENS, Peak, Sizing, choose_sizing, confirm_sizing
 from jobs.models.loading import Model
 from jobs.models.network import Network
 from jobs.training.batches import MicroBatchLimit
-from launcher.api import Job, JobError, format_bytes
+from launcher.api import Job, JobError, Memory, Train, format_bytes
 
-_RESERVE = 0.2
-# Matrix products are at full speed by these many tokens, so more would only take memory.
-_USEFUL_TOKENS = {"cpu": 768, "cuda": 16384}
-_STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2, "adam_8bit": 2, "sgd_8bit": 1}
-_PROBE_LENGTHS = (4, 12, 20)
-_BACKWARD_MARGIN = 1.2  # the backward pass has temporaries beside what the forward pass kept
+_NO_TOKEN_LIMIT = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
-class Activations:
-    """Bytes kept for the backward pass: some whatever the input, some per token, some per pair of tokens."""
+class StepBytes:
+    """What a step needs beside the weights, which are loaded, and the activations."""
 
-    fixed: float
-    per_token: float
-    per_pair: float
+    gradients: int
+    state: int
+    """The optimizer's, and all that the refit's new rows will take."""
+    head: int
+    teaching: int
+    """What a teacher's logits add to the head's."""
 
-    def tokens_within(self, room: float, longest: int) -> int:
-        return int((room - self.fixed) / ((self.per_token + self.per_pair * longest) * _BACKWARD_MARGIN))
+    @property
+    def total(self) -> int:
+        return self.gradients + self.state + self.head + self.teaching
 
 
 def use_allocation(job: Job) -> None:
     """Left alone, torch and tokenizers start a thread for every core of the node, and CUDA takes GPU 0."""
     if job.device != "cpu":
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            # Packed micro-batches all differ in size, which would fragment segments of a fixed size.
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(job.device)
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
@@ -43,92 +48,122 @@ def use_allocation(job: Job) -> None:
 def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> MicroBatchLimit:
     """`longest` is the most tokens that an example has."""
     train, network = job.config.train, model.network
-    if network.device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(network.device)
-        free += torch.cuda.memory_reserved(network.device) - torch.cuda.memory_allocated(network.device)
-        source = "GPU"
-    else:
-        memory = job.memory()
-        free, total, source = memory.free, memory.limit, memory.source
-    needed = _step_bytes(job, model, longest, distils=distils)
-    room = free - needed - _RESERVE * total
+    free_caches()
+    on_gpu = network.device.type == "cuda"
+    memory = gpu_memory(network.device) if on_gpu else host_memory(job)
+    step = _step_bytes(job, model, longest, distils=distils)
+    if step.total > memory.free:  # before any probe, for which there may be no room either
+        raise _does_not_fit(memory, step.total, longest, train)
+    activations = measure_activations(network)
 
-    before = job.recall("tuning") or {}
-    recomputes = bool(
-        train.gradient_checkpointing or (train.gradient_checkpointing is None and before.get("recomputes"))
-    )
-    activations = measure_activations(network, recomputes=recomputes)
-    if activations.tokens_within(room, longest) < longest and train.gradient_checkpointing is None and not recomputes:
-        recomputes = network.model.supports_gradient_checkpointing
-        activations = measure_activations(network, recomputes=recomputes)
+    def peak(tokens: int, recomputes: bool) -> float:
+        return step.total + activations.bytes_for(tokens, longest, recomputes=recomputes)
+
+    before = job.recall("tuning")
+    sizing, reason = decide(peak, memory, train, longest, network.device.type, Sizing(**before) if before else None)
+    expected = peak(sizing.tokens, sizing.recomputes)
+    if on_gpu and not train.micro_batch:
+        room = memory.free if before and sizing == Sizing(**before) else _room(memory, train)
+        may_recompute = train.gradient_checkpointing is None and activations.layers > 0
+        rehearsal = _rehearsal(network, step, longest, train.batch_size)
+        confirmed, expected = confirm_sizing(sizing, rehearsal, room, least=longest, may_recompute=may_recompute)
+        sizing, reason = confirmed, reason if confirmed == sizing else "a trial step with more took too much"
     # The reserve is for comfort: a run that needs it still gets its chance.
-    if (most := activations.tokens_within(free - needed, longest)) < longest:
-        key = "a larger GPU" if source == "GPU" else "more memory with mem="
-        raise JobError(
-            f"One example of {longest} tokens does not fit: {format_bytes(free)} of {format_bytes(total)} ({source}) "
-            f"is free, and gradients, optimizer and logits take {format_bytes(needed)}; ask for {key}, "
-            "or use train.lora_rank=16 or a lower data.max_length."
-        )
-    useful = _USEFUL_TOKENS[network.device.type]
-    tokens = max(min(activations.tokens_within(room, longest), useful), 1)
-    reason = "more would be no faster" if tokens == useful else "memory holds no more"
-    if train.micro_batch:
-        tokens, reason = 2**31, "as set"
-    elif before.get("tokens", 2**31) <= most:
-        tokens, reason = before["tokens"], "as in the attempt before"
-    job.remember("tuning", {"tokens": tokens, "recomputes": recomputes})
+    least = peak(longest, sizing.recomputes)
+    if math.isinf(expected) or (least > memory.free and not on_gpu):
+        raise _does_not_fit(memory, least, longest, train)
+    _set_recomputing(network, sizing.recomputes)
+    job.remember("tuning", None if train.micro_batch else dataclasses.asdict(sizing))
 
-    size = f"{train.micro_batch} example(s)" if train.micro_batch else f"up to {tokens:,} tokens"
+    size = f"{train.micro_batch} example(s)" if train.micro_batch else f"up to {sizing.tokens:,} tokens"
     job.event(
         "memory_tuning",
-        f"{format_bytes(free)} free of {format_bytes(total)} ({source}), {job.cpus} threads; micro-batches of "
-        f"{size} ({reason}); gradient checkpointing {'on' if recomputes else 'off'}",
-        limit_bytes=total,
-        free_bytes=free,
-        source=source,
-        step_bytes=needed,
+        f"{format_bytes(memory.free)} free of {format_bytes(memory.limit)} ({memory.source}), {job.cpus} threads; "
+        f"micro-batches of {size} ({reason}); gradient checkpointing {'on' if sizing.recomputes else 'off'}",
+        limit_bytes=memory.limit,
+        free_bytes=memory.free,
+        source=memory.source,
+        step_bytes=step.total,
+        expected_peak_bytes=int(memory.used + expected),
         activations=dataclasses.asdict(activations),
         micro_batch=train.micro_batch,
-        micro_batch_tokens=None if train.micro_batch else tokens,
-        gradient_checkpointing=recomputes,
+        micro_batch_tokens=None if train.micro_batch else sizing.tokens,
+        gradient_checkpointing=sizing.recomputes,
         threads=job.cpus,
         reason=reason,
     )
-    return MicroBatchLimit(tokens, train.micro_batch)
+    if train.micro_batch and expected > memory.free:
+        message = f"train.micro_batch={train.micro_batch} of the longest examples would not fit: leave it at auto."
+        job.event("warning", message, message=message)
+    return MicroBatchLimit(_NO_TOKEN_LIMIT if train.micro_batch else sizing.tokens, train.micro_batch)
 
 
-def measure_activations(network: Network, *, recomputes: bool) -> Activations:
-    """From three tiny forward passes: on the CPU, a probe that went over the limit would kill the job."""
-    if recomputes and not network.model.is_activation_checkpointing:
-        network.model.activation_checkpointing_enable({"use_reentrant": False})
-    network.model.train()
-    sizes = [_saved_bytes(network, length) for length in _PROBE_LENGTHS]
-    network.model.eval()
-    per_pair, per_token, fixed = np.polyfit(_PROBE_LENGTHS, sizes, 2).clip(min=0).tolist()
-    if recomputes:  # one layer at a time is rebuilt, at some 40 values for each that it reads
-        per_token += 40 * 4 * network.model.get_input_embeddings().weight.shape[1]
-    return Activations(fixed, max(per_token, 1), per_pair)
+def decide(
+    peak: Peak, memory: Memory, train: Train, longest: int, device: str, before: Sizing | None
+) -> tuple[Sizing, str]:
+    """The sizing and its reason. An earlier attempt's is kept while it fits, so that rounding stays the same."""
+    room, recomputes = _room(memory, train), train.gradient_checkpointing
+    if train.micro_batch:
+        tokens = longest * min(train.micro_batch, train.batch_size)
+        return choose_sizing(peak, room, least=tokens, most=tokens, recomputes=recomputes), "as set"
+    if before and recomputes in (None, before.recomputes) and peak(before.tokens, before.recomputes) <= memory.free:
+        return before, "as in the attempt before"
+    sizing = choose_sizing(peak, room, least=longest, most=USEFUL_TOKENS[device], recomputes=recomputes)
+    return sizing, "more would be no faster" if sizing.tokens >= USEFUL_TOKENS[device] else "memory holds no more"
 
 
-def _saved_bytes(network: Network, length: int) -> int:
-    saved: dict[int, int] = {}
-
-    def record(tensor: torch.Tensor) -> None:
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-
-    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
-        network.features(network.collate([network.example(length, seed=0)]))
-    weights = {parameter.untyped_storage().data_ptr() for parameter in network.model.parameters()}
-    return sum(size for address, size in saved.items() if address not in weights)
+def _room(memory: Memory, train: Train) -> float:
+    return memory.free - train.memory_reserve * memory.limit
 
 
-def _step_bytes(job: Job, model: Model, longest: int, *, distils: bool) -> int:
-    """What a step needs beside the weights, which are loaded, and the activations."""
-    train, network = job.config.train, model.network
-    embeddings = network.model.get_input_embeddings().weight
-    grown = 0 if job.config.refit.mode == "never" else 2 * job.config.refit.new_tokens * embeddings.shape[1]
-    trained = sum(parameter.numel() for parameter in model.trainable().values()) + grown
-    most_logits = 0 if network.family == "classifier" else len(embeddings) * longest * train.batch_size
-    logits = min(CHUNK_LOGITS[network.device.type], most_logits) * 4 * (7 if distils else 3)
-    second_embedding_grad = embeddings.numel() * 4 * embeddings.requires_grad
-    return int(trained * (4 + _STATE_BYTES[train.optimizer]) + max(logits, second_embedding_grad))
+def _rehearsal(network: Network, step: StepBytes, longest: int, batch_size: int) -> Peak:
+    step_tokens = batch_size * longest * (2 if network.family == "seq2seq" else 1)
+
+    def rehearse(tokens: int, recomputes: bool) -> float:
+        _set_recomputing(network, recomputes)
+        free_caches()
+        return rehearse_on_gpu(network, min(tokens, step_tokens), longest, step.state + step.teaching)
+
+    return rehearse
+
+
+def _set_recomputing(network: Network, recomputes: bool) -> None:
+    model = network.model
+    if recomputes and not model.supports_gradient_checkpointing:
+        raise JobError("This model cannot recompute its activations: drop train.gradient_checkpointing.")
+    if recomputes and not model.is_activation_checkpointing:
+        model.activation_checkpointing_enable({"use_reentrant": False})
+
+
+def _step_bytes(job: Job, model: Model, longest: int, *, distils: bool) -> StepBytes:
+    train, refit, network = job.config.train, job.config.refit, model.network
+    device, value_bytes = network.device.type, network.dtype.itemsize
+    embeddings, output = network.model.get_input_embeddings().weight, network.model.get_output_embeddings()
+    new_tokens = 0 if refit.mode == "never" else refit.new_tokens
+    tables = 1 if output is None or output.weight is embeddings else 2
+    grown = tables * new_tokens * embeddings.shape[1]
+    trained = [parameter.numel() for parameter in model.trainable().values()]
+
+    targets = 0 if network.family == "classifier" else longest * train.batch_size
+    vocabulary = len(embeddings) + new_tokens
+    logits = logits_bytes(targets, vocabulary, device, value_bytes, distils=False)
+    # The embeddings' gradient is made whole before it is added, and in 16 bits the head casts them.
+    table = embeddings.numel() * embeddings.requires_grad
+    head = max(logits, 4 * table, update_bytes(max(trained), train.optimizer, device)) + 2 * table * (value_bytes == 2)
+    return StepBytes(
+        gradients=4 * sum(trained),
+        state=int(STATE_BYTES[train.optimizer] * (sum(trained) + grown) + 8 * grown),
+        head=int(head),
+        teaching=int(logits_bytes(targets, vocabulary, device, value_bytes, distils=distils) - logits),
+    )
+
+
+def _does_not_fit(memory: Memory, needed: float, longest: int, train: Train) -> JobError:
+    more = "a larger GPU" if memory.source == "GPU" else "more memory with mem="
+    leaner = "train.quantize=4bit" if train.lora_rank else "train.lora_rank=16"
+    leaner = "train.gradient_checkpointing=auto" if train.gradient_checkpointing is False else leaner
+    return JobError(
+        f"One example of {longest} tokens does not fit: its step needs at least {format_bytes(needed)}, and "
+        f"{format_bytes(memory.free)} of {format_bytes(memory.limit)} ({memory.source}) is free; ask for {more}, "
+        f"or use {leaner} or a lower data.max_length."
+    )

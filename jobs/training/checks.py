@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Collection
+from pathlib import Path
 
 from jobs.data.columns import Columns
 from jobs.data.examples import Example
@@ -34,7 +35,7 @@ def check_method(config: Config) -> None:
     if (config.gpus or 0) > 1 or config.nodes > 1:
         raise RequestError("Training uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1.")
     if config.train.quantize != "none" and not config.train.lora_rank:
-        raise RequestError("Quantized weights cannot be trained, only adapted: add train.lora_rank=16.")
+        raise RequestError("Quantized weights cannot be trained, only adapted: set train.lora_rank=auto.")
 
 
 def check_data(preflight: Preflight) -> DataSample:
@@ -53,7 +54,32 @@ def check_data(preflight: Preflight) -> DataSample:
             check_labels(examples, classes, f"data.{name}", "data.train")
         if classes != {None} and len(classes) < 2:
             raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
-    return DataSample(readers["train"].columns, first_rows["train"])
+    sample = preflight.found["data"] = DataSample(readers["train"].columns, first_rows["train"])
+    return sample
+
+
+def sample_data(preflight: Preflight) -> DataSample:
+    sample: DataSample = preflight.found.get("data") or check_data(preflight)
+    return sample
+
+
+def find_model(preflight: Preflight, key: str) -> ModelFiles:
+    """The model that `check_model` pinned; without a check, a folder needs no more than its config."""
+    label = f"job.{key}"
+    if label not in preflight.found:
+        name = _model_name(preflight, key)
+        is_folder = Path(name).is_absolute() and Path(name, "config.json").is_file()
+        preflight.found[label] = (
+            ModelFiles(name, Path(name), None) if is_folder else locate(name, label, download=False)
+        )
+    files: ModelFiles = preflight.found[label]
+    return files
+
+
+def _model_name(preflight: Preflight, key: str) -> str:
+    if not (name := getattr(preflight.settings, key)):
+        raise RequestError(f"job.{key} is not set: name a model on the hub, or a folder.")
+    return str(name)
 
 
 def check_labels(examples: list[Example], classes: Collection[str | None], key: str, owner: str) -> None:
@@ -66,10 +92,8 @@ def check_labels(examples: list[Example], classes: Collection[str | None], key: 
 def check_model(preflight: Preflight, key: str, data: DataSample) -> ModelFiles:
     """Pin the model that the setting `job.KEY` names, and see that it suits the data."""
     config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
-    name, label = getattr(preflight.settings, key), f"job.{key}"
-    if not name:
-        raise RequestError(f"{label} is not set: name a model on the hub, or a folder.")
-    files = locate(name, label, download=preflight.may_download)
+    label = f"job.{key}"
+    files = preflight.found[label] = locate(_model_name(preflight, key), label, download=preflight.may_download)
     preflight.inputs[label] = files.pin
     if shape not in SHAPES[files.family]:
         raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")

@@ -3,6 +3,7 @@
 import math
 import time
 
+from jobs.memory.watch import MemoryWatch
 from jobs.training.cadence import Cadence
 from launcher.api import Job, JobError
 
@@ -36,6 +37,7 @@ class Meter:
         self._tokens, self._seconds, self._steps = 0, 0.0, 0
         self._skipped_in_a_row, self._has_advised = 0, False
         self._started = time.monotonic()
+        self._memory = MemoryWatch(job)
         job.progress(step, cadence.total_steps)
 
     def start_step(self) -> None:
@@ -53,6 +55,7 @@ class Meter:
         line = self._job.progress(step, self._cadence.total_steps, loss=mean, tokens_per_s=speed)
         if step % self._cadence.logging_steps == 0 or step == self._cadence.total_steps:
             figures = {"loss": mean, "lr": lr, "grad_norm": grad_norm, "tokens_per_s": round(speed, 1)}
+            figures |= self._memory.read()
             self._job.event("step", line.removeprefix("step "), step=step, tokens=self._tokens, **figures)
             self._advise_once(step)
             self._losses, self._tokens, self._seconds, self._steps = [], 0, 0.0, 0

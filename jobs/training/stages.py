@@ -8,6 +8,7 @@ from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
 from jobs.data.stage import read_data, tokenize_data
 from jobs.data.token_cache import Tokens
+from jobs.memory.readings import free_caches
 from jobs.memory.tuning import tune_memory, use_allocation
 from jobs.models.loading import Model, load_frozen, load_trainable, save
 from jobs.models.locate import ModelFiles, locate
@@ -77,10 +78,12 @@ def distillation_between(job: Job, student: Model, teacher: Model, alignment: Al
 def train_and_save(
     job: Job, model: Model, objective: Objective, splits: Splits, encoder: Encoder, data: dict[str, Tokens]
 ) -> None:
+    free_caches()
     trainer = Trainer(job, model, objective, data)
     trainer.train()
     trainer.test()
     del trainer  # and the optimizer's state with it
+    free_caches()
     show_samples(job, splits.valid, encoder, model)
     job.report(parameters=model.size())
     with job.saving_model() as folder:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from launcher.config.schema import Partition
+from launcher.config.schema import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes
 
 _TIMEOUT_S = 20
@@ -97,6 +97,12 @@ def query_partitions() -> dict[str, Partition] | None:
         return None
     answer = call("sinfo", "--noheader", "--all", "--exact", "--format=%R|%l|%D|%c|%m|%G")
     return None if answer.returncode else parse_partitions(answer.stdout)
+
+
+def query_partitions_of(cluster: Cluster) -> dict[str, Partition] | None:
+    """For verbs that also run far from their cluster: None if the Slurm that answers is another one."""
+    live = query_partitions() if cluster.scheduler == "slurm" else None
+    return live if live and set(live) & set(cluster.partitions) else None
 
 
 def parse_partitions(text: str) -> dict[str, Partition]:

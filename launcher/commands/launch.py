@@ -11,6 +11,7 @@ from launcher.backends import local, slurm
 from launcher.backends.script import render_script
 from launcher.commands.reporting import command_for, print_json, print_result
 from launcher.config.compose import Composed, compose
+from launcher.config.schema import Config
 from launcher.config.stored import dump_yaml
 from launcher.errors import JobError, RequestError
 from launcher.runs.folder import RunFolder, Submission
@@ -18,6 +19,8 @@ from launcher.runs.follow import wait_for
 from launcher.runs.status import Status, read_status
 from launcher.submission import freeze
 from launcher.submission.environment import check_environment
+from launcher.submission.places import runs_here
+from launcher.submission.planning import plan_request
 from launcher.submission.request import Request, make_request, with_job_defaults
 from launcher.submission.resources import describe_resources, resolve_resources
 
@@ -37,8 +40,7 @@ def main(args: argparse.Namespace) -> int:
         return 0
     if not args.dry_run:
         _check_place(composed)
-    request = _check(composed, may_download=not args.dry_run)
-    run = freeze.locate(request)
+    request, run = _check(composed.config, may_download=not args.dry_run)
     if args.dry_run:
         _show(request, run, as_json=args.json)
         return 0
@@ -53,28 +55,30 @@ def main(args: argparse.Namespace) -> int:
 
 def _check_place(composed: Composed) -> None:
     config = composed.config
-    runs_here = config.cluster.scheduler == "local" or config.debug
-    if not runs_here and not slurm.is_configured():
+    if not runs_here(config) and not slurm.is_configured():
         raise RequestError(
             f"This machine has no Slurm to submit to {config.cluster.name}: run the command on its login node, "
             "or print a script to take there with `retorta script ...`."
         )
     meant_here = composed.cluster_was_named and config.cluster.scheduler == "local"
-    if runs_here and not meant_here and slurm.is_configured() and not slurm.on_compute_node():
+    if runs_here(config) and not meant_here and slurm.is_configured() and not slurm.on_compute_node():
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
         raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
     if config.cluster.scheduler == "local" and not config.env.is_current:
         raise RequestError("A local run uses the interpreter that starts it: activate that environment, and drop env=.")
 
 
-def _check(composed: Composed, *, may_download: bool) -> Request:
-    config = composed.config
-    on_slurm = config.cluster.scheduler == "slurm"
-    config = resolve_resources(config, slurm.query_partitions() if on_slurm else None)
-    request = make_request(config, may_download=may_download)
-    if on_slurm and may_download and not config.debug:
+def _check(asked: Config, *, may_download: bool) -> tuple[Request, RunFolder]:
+    live = slurm.query_partitions() if asked.cluster.scheduler == "slurm" else None
+    request = make_request(resolve_resources(asked, live), may_download=may_download)
+    run = freeze.locate(request)
+    # A run that needs no start is not planned: here, it may itself be what fills the memory.
+    status = read_status(run) if may_download and run.exists() else None
+    if not (status and (status.is_live or status.state == "completed")):
+        request = plan_request(request, asked, live, run)
+    if may_download and not runs_here(asked):
         check_environment(request.config, request.code)
-    return request
+    return request, run
 
 
 def _show(request: Request, run: RunFolder, *, as_json: bool) -> None:

@@ -1,12 +1,16 @@
 """`retorta script`: print an sbatch script that carries its config and no path of this machine."""
 
 import argparse
+import dataclasses
 import sys
 
 from launcher.backends import slurm
 from launcher.backends.script import render_portable_script
 from launcher.config.compose import compose
+from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
+from launcher.submission.method import method_of, with_method
+from launcher.submission.planning import plan_request
 from launcher.submission.request import make_request, with_job_defaults
 from launcher.submission.resources import resolve_resources
 
@@ -21,12 +25,20 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError("A script is written for a cluster: name one, as in +cluster=carbono.")
     if config.debug:
         raise RequestError("debug=true runs in this process, not from a script: drop it.")
-    live = slurm.query_partitions()
-    is_that_cluster = live and set(live) & set(config.cluster.partitions)
-    config = resolve_resources(with_job_defaults(config), live if is_that_cluster else None)
+    asked, live = with_job_defaults(config), slurm.query_partitions_of(config.cluster)
+    config = resolve_resources(asked, live)
     try:
-        make_request(config, may_download=False)
+        request = plan_request(make_request(config, may_download=False), asked, live)
+        config = _with_plan(config, request.config)
+        for note in request.notes:
+            print(note, file=sys.stderr)
     except MissingInput as error:
-        print(f"retorta: left for the job to check, since on this machine: {error}", file=sys.stderr)
+        print(f"retorta: left for the job to check and plan, since on this machine: {error}", file=sys.stderr)
     print(render_portable_script(config), end="")
     return 0
+
+
+def _with_plan(config: Config, planned: Config) -> Config:
+    """Only what the plan decided: the rest of `planned` has paths of this machine."""
+    resources = {key: getattr(planned, key) for key in ("partition", "cpus", "mem", "time")}
+    return dataclasses.replace(with_method(config, method_of(planned), planned.planned), **resources)

@@ -7,6 +7,7 @@ from launcher.config.fields import setting
 from launcher.config.units import parse_mib, parse_minutes
 
 QUANTIZATIONS = ("none", "8bit", "4bit")
+METHOD_KEYS = ("train.lora_rank", "train.quantize", "train.optimizer")
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Cluster:
     qos: str | None = setting(None, "Slurm quality of service.")
     default_env: str = setting("current", "The environment, unless `env=` names another.")
     default_cpus: int = setting(4, "What `cpus=auto` asks for.", at_least=1)
-    default_mem: str = setting("16G", "What `mem=auto` asks for.", parse=parse_mib)
+    default_mem: str = setting("16G", "What `mem=auto` asks for, if the job cannot tell.", parse=parse_mib)
     default_time: str = setting("12h", "What `time=auto` asks for.", parse=parse_minutes)
 
 
@@ -77,15 +78,17 @@ class Train:
     batch_size: int = setting(8, "Examples in one optimizer step.", at_least=1)
     precision: str = setting("auto", "Precision of the arithmetic.", choices=("auto", "fp32", "bf16", "fp16"))
     optimizer: str = setting(
-        "adamw", "The optimizer.", choices=("adamw", "adam", "sgd", "adamw_8bit", "adam_8bit", "sgd_8bit")
+        "auto",
+        "The optimizer; `auto` is adamw, with 8-bit state if memory needs it.",
+        choices=("auto", "adamw", "adam", "sgd", "adamw_8bit", "adam_8bit", "sgd_8bit"),
     )
     weight_decay: float = setting(0.0, "Weight decay of matrices; biases and norms have none.", at_least=0)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 does not clip.", at_least=0)
     schedule: str = setting("cosine", "Learning rate after warm-up.", choices=("cosine", "linear", "constant"))
     warmup: float = setting(0.05, "Share of the steps in which the learning rate rises.", at_least=0, at_most=1)
     dropout: float | None = setting(None, "Replaces all of the model's dropout rates.", at_least=0, at_most=0.9)
-    lora_rank: int = setting(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0)
-    quantize: str = setting("none", "Storage of the frozen weights under LoRA.", choices=QUANTIZATIONS)
+    lora_rank: int | None = setting(None, "Rank of LoRA; 0 trains all weights, as `auto` does if they fit.", at_least=0)
+    quantize: str = setting("auto", "Storage of the frozen weights under LoRA.", choices=("auto", *QUANTIZATIONS))
     patience: int | None = setting(None, "Stop after this many validations without a gain; keep the best.", at_least=1)
     eval_steps: int | None = setting(None, "Steps between validations.", at_least=1)
     samples: int = setting(3, "Answers to generate at the end.", at_least=0, affects_result=False)
@@ -99,6 +102,9 @@ class Train:
     )
     gradient_checkpointing: bool | None = setting(
         None, "Recompute activations; `auto` only where memory needs it.", affects_result=False
+    )
+    memory_reserve: float = setting(
+        0.2, "Share of the memory that plan and tuning leave free.", at_least=0, at_most=0.9, affects_result=False
     )
     compile: bool = setting(False, "Compile the model's layers with torch.compile.", affects_result=False)
 
@@ -135,6 +141,9 @@ class Config:
     cpus: int | None = setting(None, "CPUs per node.", at_least=1, affects_result=False)
     mem: str = setting("auto", "Host memory per node, as in 32G.", parse=parse_mib, affects_result=False)
     time: str = setting("auto", "Time limit on Slurm, as in 90m, 12h or 2d.", parse=parse_minutes, affects_result=False)
+    planned: list[str] = setting(
+        [], "Filled in at submission: the keys that were left at `auto`.", choices=METHOD_KEYS, affects_result=False
+    )
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     refit: Refit = field(default_factory=Refit)

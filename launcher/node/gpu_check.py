@@ -85,7 +85,7 @@ def _quantize_settings(config: Config) -> list[str]:
         "train.quantize": config.train.quantize,
         "job.teacher_quantize": config.job.get("teacher_quantize", "none"),
     }
-    return [key for key, value in settings.items() if value != "none"]
+    return [key for key, value in settings.items() if value not in ("none", "auto")]
 
 
 def _quantization_fault(readings: Readings, config: Config) -> Fault | None:

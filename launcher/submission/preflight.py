@@ -1,4 +1,4 @@
-"""What a job's `check` is given."""
+"""What a job's `check` and `plan` are given."""
 
 import dataclasses
 from typing import Any
@@ -20,3 +20,7 @@ class Preflight:
     the run's identity, and comes back as `Job.inputs`."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """Lines to show the user."""
+    open_keys: list[str] = dataclasses.field(default_factory=list)
+    """Those that `plan` may choose. Until it has, `config` holds their plainest values."""
+    found: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The job's own: what `check` has read, so that `plan` need not read it again."""

@@ -15,6 +15,7 @@ from launcher.catalog import JobCode, build_settings, find_job
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.submission.method import keys_at_auto, with_plain_method
 from launcher.submission.preflight import Preflight
 
 _MAX_NAME_BYTES = 200
@@ -23,12 +24,22 @@ _DEBUG_STEPS = 3
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    config: Config
     code: JobCode
-    inputs: dict[str, str]
+    preflight: Preflight
     identity: dict[str, Any]
-    """What decides the result. Two requests with one identity are one run."""
-    notes: list[str]
+    """What decides the result, as it was asked. Two requests with one identity are one run."""
+
+    @property
+    def config(self) -> Config:
+        return self.preflight.config
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return self.preflight.inputs
+
+    @property
+    def notes(self) -> list[str]:
+        return self.preflight.notes
 
     @property
     def is_fresh(self) -> bool:
@@ -62,15 +73,18 @@ def settle(config: Config, module: ModuleType | None) -> tuple[Config, Any]:
 
 
 def make_request(config: Config, *, may_download: bool) -> Request:
+    request = make_unchecked_request(config, may_download=may_download)
+    if check := getattr(request.code.load_for_submission(), "check", None):
+        check(request.preflight)
+    return dataclasses.replace(request, identity=request.identity | request.inputs)
+
+
+def make_unchecked_request(config: Config, *, may_download: bool) -> Request:
     check_name(config.name)
     code = find_job(config.job["name"])
-    module = code.load_for_submission()
-    config, settings = settle(config, module)
-    identity = _identity(config, settings, code)
-    preflight = Preflight(config, settings, may_download)
-    if check := getattr(module, "check", None):
-        check(preflight)
-    return Request(config, code, preflight.inputs, identity | preflight.inputs, preflight.notes)
+    config, settings = settle(config, code.load_for_submission())
+    preflight = Preflight(with_plain_method(config), settings, may_download, open_keys=keys_at_auto(config))
+    return Request(code, preflight, _identity(config, settings, code))
 
 
 def check_name(name: str | None) -> None:
@@ -115,7 +129,7 @@ def _identity(config: Config, settings: Any, code: JobCode) -> dict[str, Any]:
         value = getattr(owner, field.name)
         is_default = field.default_factory is not dataclasses.MISSING and value == field.default_factory()
         is_section = key == "job" or key.startswith(("cluster.", "env."))
-        if rules_of(field).affects_result and not is_section and not is_default:
+        if rules_of(field).affects_result and not is_section and not is_default and key not in config.planned:
             identity[key] = value
     if not code.is_built_in:
         sources = sorted(code.package.rglob("*.py"))

@@ -7,7 +7,7 @@ from launcher.config.units import format_mib, format_minutes, parse_mib, parse_m
 from launcher.errors import RequestError, suggest
 
 
-def resolve_resources(config: Config, live: dict[str, Partition] | None) -> Config:
+def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_mem: str | None = None) -> Config:
     """The config with no `auto` left among its resources. `live` is Slurm's word on its partitions, if any."""
     if config.device == "cuda" and config.gpus == 0:
         raise RequestError("device=cuda needs a GPU, but gpus=0: drop one of the two.")
@@ -29,7 +29,7 @@ def resolve_resources(config: Config, live: dict[str, Partition] | None) -> Conf
 
     cluster, limits = config.cluster, candidates.values()
     cpus = min([cluster.default_cpus, *(p.cpus_per_node for p in limits if p.cpus_per_node)])
-    mib = min(map(parse_mib, [cluster.default_mem, *(p.mem_per_node for p in limits if p.mem_per_node)]))
+    mib = min(map(parse_mib, [needed_mem or cluster.default_mem, *(p.mem_per_node for p in limits if p.mem_per_node)]))
     minutes = min(map(parse_minutes, [cluster.default_time, *(p.max_time for p in limits if p.max_time)]))
     return dataclasses.replace(
         config,
@@ -50,6 +50,11 @@ def describe_resources(config: Config) -> str:
     )
 
 
+def known_partitions(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
+    described = config.cluster.partitions
+    return described if live is None else {n: _tighter(p, described.get(n)) for n, p in live.items()}
+
+
 def _check_local(config: Config) -> Config:
     if config.partition != "auto" or config.nodes > 1:
         key = f"partition={config.partition}" if config.partition != "auto" else f"nodes={config.nodes}"
@@ -58,8 +63,7 @@ def _check_local(config: Config) -> Config:
 
 
 def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
-    described = config.cluster.partitions
-    known = described if live is None else {n: _tighter(p, described.get(n)) for n, p in live.items()}
+    described, known = config.cluster.partitions, known_partitions(config, live)
     if config.partition == "auto":
         if described and not set(described) & set(known):
             raise RequestError(
@@ -75,11 +79,12 @@ def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, 
 
 
 def _tighter(live: Partition, described: Partition | None) -> Partition:
-    """Slurm's figures, except that a file may know of a limit that sinfo does not show, such as a QOS's."""
+    """Slurm's figures, except that a file knows what sinfo does not show: the GPU's memory, a QOS's limit."""
     if described is None:
         return live
     times = [time for time in (live.max_time, described.max_time) if time]
-    return dataclasses.replace(live, max_time=min(times, key=parse_minutes, default=None))
+    max_time = min(times, key=parse_minutes, default=None)
+    return dataclasses.replace(live, gpu=described.gpu, gpu_memory=described.gpu_memory, max_time=max_time)
 
 
 def _shortfall(config: Config, name: str, partition: Partition) -> str | None:

@@ -1,0 +1,36 @@
+"""What a job's `plan` is given, and what it answers."""
+
+import dataclasses
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a run may land: a partition, or this machine."""
+
+    name: str
+    device: str
+    """`cuda` or `cpu`."""
+    memory_bytes: int | None
+    """Of one GPU, or for the CPU of the host; None where it is not known."""
+    gpu: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """One way to run at one place. A `plan` lists them from the least lossy to the most."""
+
+    place: str
+    method: str
+    """Its name for people, the same at every place."""
+    settings: dict[str, Any]
+    """By config key. If one differs from a value that is not `auto`, this way is only ever suggested."""
+    parts: dict[str, int]
+    """Bytes on the device, by what takes them."""
+    peak_bytes: int
+    host_bytes: int
+    """What `mem=auto` should ask for, margin included."""
+    disk_bytes: int
+    is_guess: bool = False
+    """Nothing is refused on a guess."""
+    remark: str = ""
