@@ -5,12 +5,14 @@ benchmarks/memory.py compares the count with traces and with real runs.
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 from jobs.memory.shapes import Shape
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}  # as in jobs/models/head.py, which needs torch
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
+_LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,7 @@ def trained_parameters(work: Workload, method: Method) -> int:
 
 
 def frozen_bytes(shape: Shape, value_bytes: int, quantize: str) -> float:
-    quantized = shape.matrix_parameters if quantize in _QUANTIZED_BYTES else 0
+    quantized = shape.quantizable_parameters if quantize in _QUANTIZED_BYTES else 0
     return quantized * _QUANTIZED_BYTES.get(quantize, 0) + (shape.parameters - quantized) * value_bytes
 
 
@@ -113,6 +115,12 @@ def logits_bytes(targets: int, vocabulary: int, device: str, value_bytes: int, *
 def update_bytes(largest_tensor: int, optimizer: str, device: str) -> int:
     """On the CPU, bitsandbytes unpacks a tensor's whole state to update it."""
     return 24 * largest_tensor if device == "cpu" and optimizer.endswith("_8bit") else 0
+
+
+def heap_hole_bytes(quantized_sizes: Iterable[int], value_bytes: int, device: str) -> int:
+    """On the CPU, a quantized matrix is unpacked for each product, and leaves a hole between kept activations."""
+    blocks = (size * value_bytes for size in quantized_sizes)
+    return 2 * sum(block for block in blocks if block < _LARGEST_HEAP_BLOCK) if device == "cpu" else 0
 
 
 def _cast_weights(work: Workload, method: Method) -> int:
@@ -162,18 +170,18 @@ def _attention(work: Workload, method: Method, span: float) -> float:
     queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     block = _block(work, method, len(shape.attention) - 1)
     # The CPU's fused kernel has neither dropout nor a gradient for T5's bias, so every weight is kept, in fp32.
-    trains_bias = shape.has_position_bias and not method.lora_rank
+    trains_bias = shape.is_t5 and not method.lora_rank
     if work.device == "cpu" and (shape.drops_attention or trains_bias):
         pairs = shape.heads * span * (12 if shape.drops_attention else 4)
         return block + pairs + queries * (12 + work.value_bytes + 8 * shape.has_fused_qkv)
-    pairs = shape.heads * span * work.value_bytes * shape.has_position_bias
+    pairs = shape.heads * span * work.value_bytes * shape.is_t5
     return block + pairs + (3 * queries + 2 * keys) * work.value_bytes
 
 
 def _feed_forward(work: Workload, method: Method) -> float:
-    shape, is_t5 = work.shape, work.shape.has_position_bias
-    tensors = 4 if shape.is_gated else 1 if is_t5 and not shape.drops else 2
-    mask = _mask_bytes(work) if is_t5 and shape.drops else 0
+    shape = work.shape
+    tensors = 4 if shape.is_gated else 1 if shape.is_t5 and not shape.drops else 2
+    mask = _mask_bytes(work) if shape.is_t5 and shape.drops else 0
     return _block(work, method, 1 + shape.is_gated) + shape.inner * (tensors * work.value_bytes + mask)
 
 

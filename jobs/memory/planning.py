@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from jobs.data.limits import SAMPLE_ROWS
-from jobs.memory.estimate import STATE_BYTES, Lengths, Method, Workload, step_memory, trained_parameters
+from jobs.memory.estimate import (
+    STATE_BYTES,
+    Lengths,
+    Method,
+    Workload,
+    heap_hole_bytes,
+    step_memory,
+    trained_parameters,
+)
 from jobs.memory.lengths import estimate_lengths
 from jobs.memory.methods import list_methods, lora_rank_for
 from jobs.memory.shapes import Shape, read_shape
@@ -103,6 +111,8 @@ def _variants(config: Config, work: Workload, place: Place) -> Iterator[_Variant
 def _estimate(variant: _Variant, place: Place, name: str, method: Method, stored: int, *, is_merged: bool) -> Estimate:
     """With the micro-batch and the checkpointing that the node is expected to choose."""
     work, train, runtime = variant.work, variant.train, RUNTIME_BYTES[place.device]
+    if method.quantize != "none":
+        runtime += heap_hole_bytes(map(math.prod, work.shape.matrices), work.value_bytes, place.device)
     longest, share = work.lengths.longest, 1 - train.memory_reserve
     least, most = longest, min(USEFUL_TOKENS[place.device], work.step_tokens)
     if train.micro_batch:

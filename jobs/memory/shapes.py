@@ -31,7 +31,7 @@ class Shape:
     is_gated: bool
     has_rms_norm: bool
     has_fused_qkv: bool
-    has_position_bias: bool
+    is_t5: bool
     drops: bool
     drops_attention: bool
     is_known: bool
@@ -51,13 +51,19 @@ class Shape:
 
     @property
     def matrices(self) -> list[Matrix]:
-        """What LoRA adapts and quantization shrinks."""
+        """What LoRA adapts."""
         layer = self.attention + self.feed_forward
         return layer * self.layers + (layer + self.attention) * self.decoder_layers
 
     @property
     def matrix_parameters(self) -> int:
         return sum(reads * writes for reads, writes in self.matrices)
+
+    @property
+    def quantizable_parameters(self) -> int:
+        """transformers spares the last matrix of each of T5's layers."""
+        spared = self.inner * self.hidden * (self.layers + self.decoder_layers) if self.is_t5 else 0
+        return self.matrix_parameters - spared
 
     @property
     def table(self) -> int:
@@ -110,7 +116,7 @@ def read_shape(config: Mapping[str, Any], family: Family, stored_parameters: int
         is_gated=is_llama_like or "gated" in str(values.get("feed_forward_proj")),
         has_rms_norm=is_llama_like or is_t5,
         has_fused_qkv=kind in ("gpt2", "phi3"),
-        has_position_bias=is_t5,
+        is_t5=is_t5,
         drops=any("att" not in key for key in rates),
         drops_attention=any("att" in key or is_t5 for key in rates),
         is_known=kind in _KNOWN,

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from jobs.memory.estimate import STATE_BYTES, logits_bytes, update_bytes
+from jobs.memory.estimate import STATE_BYTES, heap_hole_bytes, logits_bytes, update_bytes
 from jobs.memory.probes import measure_activations, rehearse_on_gpu
 from jobs.memory.readings import free_caches, gpu_memory, host_memory
 from jobs.memory.sizing import USEFUL_TOKENS, Peak, Sizing, choose_sizing, confirm_sizing
@@ -25,13 +25,13 @@ class StepBytes:
     gradients: int
     state: int
     """The optimizer's, and all that the refit's new rows will take."""
-    head: int
+    temporaries: int
     teaching: int
-    """What a teacher's logits add to the head's."""
+    """What a teacher's logits add to the temporaries."""
 
     @property
     def total(self) -> int:
-        return self.gradients + self.state + self.head + self.teaching
+        return self.gradients + self.state + self.temporaries + self.teaching
 
 
 def use_allocation(job: Job) -> None:
@@ -150,10 +150,12 @@ def _step_bytes(job: Job, model: Model, longest: int, *, distils: bool) -> StepB
     # The embeddings' gradient is made whole before it is added, and in 16 bits the head casts them.
     table = embeddings.numel() * embeddings.requires_grad
     head = max(logits, 4 * table, update_bytes(max(trained), train.optimizer, device)) + 2 * table * (value_bytes == 2)
+    linear_layers = (layer for layer in network.model.modules() if isinstance(layer, torch.nn.Linear))
+    quantized = [layer.in_features * layer.out_features for layer in linear_layers if layer.weight.itemsize == 1]
     return StepBytes(
         gradients=4 * sum(trained),
         state=int(STATE_BYTES[train.optimizer] * (sum(trained) + grown) + 8 * grown),
-        head=int(head),
+        temporaries=int(head) + heap_hole_bytes(quantized, value_bytes, device),
         teaching=int(logits_bytes(targets, vocabulary, device, value_bytes, distils=distils) - logits),
     )
 

@@ -9,7 +9,8 @@ from launcher.submission.estimates import Estimate, Place
 
 Verdict = Literal["fits", "tight", "too large", "unknown"]
 
-_ESTIMATE_ERROR = 0.1  # the benefit of the doubt, before a run is refused
+# How far an estimate may be too high, and so how far over the limit a run still gets its chance.
+_DOUBT = {"cpu": 0.1, "cuda": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +30,12 @@ class Options:
         return {key: value for key, value in estimate.settings.items() if self.fixed.get(key, value) != value}
 
     def verdict(self, estimate: Estimate) -> Verdict:
-        if (memory := self.place_of(estimate).memory_bytes) is None:
+        place = self.place_of(estimate)
+        if (memory := place.memory_bytes) is None:
             return "unknown"
         if estimate.peak_bytes <= memory * (1 - self.reserve):
             return "fits"
-        return "tight" if estimate.peak_bytes <= memory * (1 + _ESTIMATE_ERROR) else "too large"
+        return "tight" if estimate.peak_bytes <= memory * (1 + _DOUBT[place.device]) else "too large"
 
     def allowed(self) -> list[list[Estimate]]:
         """For each method that changes nothing which was set, its estimate at each place."""

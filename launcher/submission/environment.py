@@ -24,6 +24,10 @@ def check_environment(config: Config, code: JobCode) -> None:
     if env.is_current or not env.check:
         return
     needed = _FOR_EVERY_JOB | (_FOR_BUILT_IN_JOBS if code.is_built_in else {})
+    # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
+    needs_8bit_state = "train.optimizer" in config.planned and config.train.optimizer.endswith("_8bit")
+    if code.is_built_in and (needs_8bit_state or config.train.quantize != "none"):
+        needed["bitsandbytes"] = "bitsandbytes"
     script = f"{render_activation(config)}\ncd / && python -c {shell_word(_PROBE)} {' '.join(needed)}"
     label = env.conda or env.venv
     try:

@@ -20,7 +20,7 @@ from support import write_jsonl
         (["job=distill", "name=a\nb"], "line break"),
         (["job=distill", "runs_dir=a\nb"], "line break"),
         (["job=distill", "job.teacher=./absent"], "not a folder"),
-        (["job=distill", "train.quantize=4bit"], "train.lora_rank"),
+        (["job=distill", "train.quantize=4bit", "train.lora_rank=0"], "train.lora_rank"),
         (["script", "job=distill"], "name one"),
         (["status", "absent"], "no run"),
         (["cancel"], "Name the run"),

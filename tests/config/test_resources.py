@@ -7,7 +7,7 @@ from launcher.backends.slurm import parse_partitions
 from launcher.config.compose import compose
 from launcher.config.schema import Partition
 from launcher.errors import RequestError
-from launcher.submission.resources import resolve_resources
+from launcher.submission.resources import known_partitions, resolve_resources
 
 LIVE = parse_partitions(
     "metano|2-00:00:00|2|64|128000|gpu:a30:2(S:0-1)\n"
@@ -34,6 +34,16 @@ def test_a_partition_gets_the_largest_of_its_nodes():
 def test_auto_asks_every_gpu_partition_for_what_all_of_them_have():
     config = resolved()
     assert (config.partition, config.gpus, config.mem, config.time) == ("metano,etileno", 1, "16000M", "6h")
+
+
+def test_the_file_tells_what_slurm_does_not_know_of_a_gpu():
+    partition = known_partitions(carbono(), LIVE)["etileno"]
+    assert (partition.gpu, partition.gpu_memory, partition.cpus_per_node) == ("A40", "44.35G", 16)
+
+
+@pytest.mark.parametrize(("needed", "asked"), [("3G", "3G"), ("40G", "16000M")])
+def test_auto_asks_for_the_memory_that_is_needed_as_far_as_a_node_has_it(needed, asked):
+    assert resolve_resources(carbono(), LIVE, needed_mem=needed).mem == asked
 
 
 def test_auto_leaves_out_partitions_that_are_too_small():

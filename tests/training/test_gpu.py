@@ -53,7 +53,7 @@ def test_each_method_learns_through_a_stop(train, method):
 def test_nothing_in_a_step_waits_for_the_gpu():
     network = Network(tiny.make_model("llama").cuda(), "causal", torch.bfloat16, 64)
     objective = Objective(network, MicroBatchLimit(50))
-    updater = Updater(list(network.model.train().parameters()), Train(), torch.bfloat16, print)
+    updater = Updater(list(network.model.train().parameters()), Train(optimizer="adamw"), torch.bfloat16, print)
     examples = [network.example(20 + seed, seed) for seed in range(4)]
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -72,7 +72,7 @@ def test_updates_equal_plain_clipping_and_optimizers_and_skip_what_is_not_finite
 
 def test_fp16_lowers_its_loss_scale_after_an_overflow():
     weight = torch.nn.Parameter(torch.ones(2, 2))
-    updater = Updater([weight], Train(), torch.float16, print)
+    updater = Updater([weight], Train(optimizer="adamw"), torch.float16, print)
     before = updater.loss_scale().item()
     weight.grad = torch.full_like(weight, torch.inf)
     updater.update(0.1)

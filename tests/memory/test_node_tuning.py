@@ -1,0 +1,138 @@
+"""Tuning on the node. A GPU's trial steps are played by functions of their size."""
+
+import dataclasses
+import math
+import mmap
+import types
+
+import pytest
+import torch
+
+import tiny
+from benchmarks.memory_trace import LiveBytes
+from jobs.memory import probes
+from jobs.memory.readings import host_memory
+from jobs.memory.sizing import USEFUL_TOKENS, Sizing, confirm_sizing
+from jobs.memory.tuning import decide, tune_memory
+from jobs.memory.watch import MemoryWatch
+from jobs.models.loading import Model
+from jobs.models.network import Network
+from launcher.api import Config, JobError, Memory, Refit, Train
+
+MIB = 2**20
+
+
+class Node:
+    """As much of a job as tuning uses."""
+
+    device, cpus = "cpu", 1
+
+    def __init__(self, limit=2**40, used=0, source="cgroup", **train):
+        self.config = Config(train=Train(optimizer="adamw", **train), refit=Refit(mode="never"))
+        self.reading, self.events, decisions = Memory(limit, used, source), [], {}
+        self.remember, self.recall = decisions.__setitem__, decisions.get
+
+    def memory(self):
+        return self.reading
+
+    def event(self, name, _message, /, **details):
+        self.events.append(types.SimpleNamespace(name=name, **details))
+
+
+def model_of(kind, **changes):
+    family = {"encoder": "classifier"}.get(tiny.KINDS[kind][1], tiny.KINDS[kind][1])
+    return Model(None, Network(tiny.make_model(kind, **changes), family, torch.float32, 512), None, None)
+
+
+def peak(tokens, recomputes):
+    return 1000 + tokens * (1 if recomputes else 10)
+
+
+@pytest.mark.parametrize(
+    ("limit", "train", "before", "expected"),
+    [
+        (10**7, {}, None, (USEFUL_TOKENS["cpu"], False)),
+        (5000, {}, None, (300, False)),
+        (4000, {"memory_reserve": 0.0}, None, (300, False)),
+        (1500, {}, None, (200, True)),
+        (1500, {"gradient_checkpointing": False}, None, (100, False)),
+        (10**7, {"gradient_checkpointing": True}, Sizing(200, False), (USEFUL_TOKENS["cpu"], True)),
+        (10**7, {}, Sizing(200, True), (200, True)),
+        (5000, {}, Sizing(700, False), (300, False)),
+        (5000, {"micro_batch": 4}, None, (400, True)),
+    ],
+)
+def test_the_largest_useful_micro_batch_leaves_the_reserve(limit, train, before, expected):
+    sizing, _ = decide(peak, Memory(limit, 0, "cgroup"), Train(**train), 100, "cpu", before)
+    assert dataclasses.astuple(sizing) == expected
+
+
+@pytest.mark.parametrize(
+    ("room", "may_recompute", "expected"),
+    [(10**5, True, (900, False)), (6000, True, (400, False)), (1500, True, (100, True)), (1500, False, (100, False))],
+)
+def test_trial_steps_shrink_first_and_recompute_last(room, may_recompute, expected):
+    def trial(tokens, recomputes):
+        return size if (size := peak(tokens, recomputes)) < 1.3 * room else math.inf
+
+    sizing, last = confirm_sizing(Sizing(900, False), trial, room, least=100, may_recompute=may_recompute)
+    assert dataclasses.astuple(sizing) == expected
+    assert last == trial(*expected)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "bert-teacher"])
+def test_probes_leave_weights_gradients_and_generator_alone(kind):
+    model = model_of(kind)
+    weights = {name: tensor.clone() for name, tensor in model.network.model.state_dict().items()}
+    generator = torch.get_rng_state()
+    tune_memory(Node(), model, 64, distils=False)
+    probes.rehearse(model.network, 128, 64)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert all(torch.equal(tensor, weights[name]) for name, tensor in model.network.model.state_dict().items())
+    assert all(parameter.grad is None for parameter in model.network.model.parameters())
+    assert not model.network.model.training
+
+
+@pytest.mark.parametrize(("kind", "depth"), [("gpt2", "n_layer"), ("llama", "num_hidden_layers"), ("t5", "num_layers")])
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_tiny_probes_foresee_a_whole_step(kind, depth, recomputes):
+    model, node = model_of(kind, **{depth: 8}), Node(gradient_checkpointing=recomputes, batch_size=3)
+    tokens = tune_memory(node, model, 256, distils=False).tokens
+    with LiveBytes() as live:
+        probes.rehearse(model.network, tokens, 256)
+    foreseen = node.events[0].expected_peak_bytes - host_memory(node).used
+    assert live.peak < foreseen < 4 * live.peak
+
+
+def test_a_small_budget_turns_checkpointing_on_and_a_smaller_is_refused_unprobed(monkeypatch):
+    monkeypatch.setattr("jobs.memory.tuning.host_memory", Node.memory)
+    model, node = model_of("gpt2", n_layer=8), Node(limit=32 * MIB)
+    tune_memory(node, model, 256, distils=False)
+    assert model.network.model.is_activation_checkpointing
+    assert node.events[0].expected_peak_bytes <= 0.8 * 32 * MIB
+
+    model = model_of("gpt2")
+    with LiveBytes() as live, pytest.raises(JobError, match="more memory with mem="):
+        tune_memory(Node(limit=MIB), model, 256, distils=False)
+    assert live.peak == 0
+
+
+def test_mapped_weights_count_before_they_are_read(tmp_path):
+    path, node = tmp_path / "model.safetensors", Node()
+    with path.open("w+b") as file:
+        file.truncate(64 * MIB)
+        before = host_memory(node).used
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
+            assert host_memory(node).used - before == 64 * MIB
+            mapping[: 16 * MIB] = bytes(16 * MIB)  # now private, so the job's own reading has them
+            assert host_memory(node).used - before == 48 * MIB
+
+
+def test_each_threshold_warns_once():
+    node = Node(limit=100 * 2**30)
+    watch = MemoryWatch(node)
+    for share in (50, 81, 85, 70, 91, 95, 82):
+        watch.warn_if_full("GPU", share, 100)
+        node.reading = Memory(100 * 2**30, share * 2**30, "cgroup")
+        assert watch.read()["host_bytes"] == share * 2**30
+    assert [(event.memory, event.share) for event in node.events] == [("GPU", 0.8), ("GPU", 0.9), ("host", 0.9)]
