@@ -5,6 +5,7 @@ python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=dis
 
 import dataclasses
 
+from jobs.memory.planning import plan_training
 from jobs.tokenizer.comparison import knows_every_token
 from jobs.training.checks import (
     TrainingSettings,
@@ -14,7 +15,7 @@ from jobs.training.checks import (
     check_model,
     check_trainable,
 )
-from launcher.api import Config, Job, Preflight, RequestError, parse_mib, setting
+from launcher.api import Config, Estimate, Job, Place, Preflight, RequestError, parse_mib, setting
 
 
 def _parse_budget(text: str, key: str) -> int:
@@ -54,11 +55,23 @@ def check(preflight: Preflight) -> None:
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
     if teacher.labels:
         check_labels(data.examples, teacher.labels, "data.train", "the teacher")
-    if not knows_every_token(teacher.tokenizer_folder, student.tokenizer_folder):
+    if knows_every_token(teacher.tokenizer_folder, student.tokenizer_folder):
+        return
+    if not knows_every_token(student.tokenizer_folder, teacher.tokenizer_folder):
         raise RequestError(
             f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
             "choose a student of the teacher's family, or cut one from it with job.student_layers=N."
         )
+    if student.family != "causal" or preflight.settings.loss == "mse":
+        raise RequestError(
+            "The student has tokens that the teacher lacks, which only a causal student under a loss other than "
+            "mse can align: refit the teacher instead, and the student will adopt its tokens."
+        )
+
+
+def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
+    layers = preflight.settings.student_layers
+    return plan_training(preflight, places, "teacher" if layers else "student", teacher_key="teacher", layers=layers)
 
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:

@@ -4,7 +4,7 @@ python -m launcher job=refit job.model=distilbert/distilgpt2 data.train=contos.t
 """
 
 from jobs import finetune
-from jobs.training.checks import check_data, check_model
+from jobs.training.checks import check_data, check_one_device, pin_model
 from launcher.api import Job, Preflight, RequestError
 
 Settings, preview = finetune.Settings, finetune.preview
@@ -13,7 +13,10 @@ Settings, preview = finetune.Settings, finetune.preview
 def check(preflight: Preflight) -> None:
     if preflight.config.refit.every_samples:
         raise RequestError("job=refit does not train, so refit.every_samples has nothing to count: drop it.")
-    check_model(preflight, "model", check_data(preflight))
+    check_one_device(preflight.config)
+    check_data(preflight)
+    if pin_model(preflight, "model").is_quantized:
+        raise RequestError("job.model is stored quantized: refit its unquantized model.")
 
 
 def run(job: Job) -> None:

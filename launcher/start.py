@@ -18,6 +18,7 @@ def main() -> None:
     from launcher.errors import RequestError
     from launcher.runtime.processes import frozen_command, frozen_environment
     from launcher.submission import freeze
+    from launcher.submission.planning import plan_request
     from launcher.submission.request import make_request
 
     try:
@@ -25,8 +26,12 @@ def main() -> None:
             raise RequestError("This script would train on the login node: give it to sbatch.")
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
         run = freeze.locate(request)
+        if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
+            request = plan_request(request, request.config, slurm.query_partitions_of(request.config.cluster), run)
         if not run.exists():
             freeze.create(request, run)
+        elif all(attempt.outcome != "completed" for attempt in run.attempts()):
+            freeze.update(request, run)  # this may be a new script, with more memory or time
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,10 +1,6 @@
 """Whether the refit may run in the memory that the job has left. Going over the limit is a kill, not an error."""
 
-import gc
-
-import torch
-
-from jobs.memory.allocator import return_freed_memory
+from jobs.memory.readings import free_caches
 from launcher.api import Job, Memory, format_bytes
 
 _COLLECT_ABOVE, _SKIP_ABOVE, _ABORT_ABOVE = 0.70, 0.85, 0.92
@@ -13,9 +9,7 @@ _COLLECT_ABOVE, _SKIP_ABOVE, _ABORT_ABOVE = 0.70, 0.85, 0.92
 def read_after_collecting(job: Job) -> Memory:
     if (memory := job.memory()).used <= _COLLECT_ABOVE * memory.limit:
         return memory
-    gc.collect()
-    torch.cuda.empty_cache()
-    return_freed_memory()
+    free_caches()
     return job.memory()
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Collection
+from pathlib import Path
 
 from jobs.data.columns import Columns
 from jobs.data.examples import Example
@@ -30,11 +31,17 @@ class DataSample:
     """The first of the training split."""
 
 
-def check_method(config: Config) -> None:
+def check_one_device(config: Config) -> None:
     if (config.gpus or 0) > 1 or config.nodes > 1:
-        raise RequestError("Training uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1.")
+        raise RequestError("This job uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1.")
+
+
+def check_method(config: Config) -> None:
+    check_one_device(config)
+    if config.train.patience and config.refit.every_samples and config.refit.mode != "never":
+        raise RequestError("train.patience compares losses, which refit.every_samples would change: drop one of them.")
     if config.train.quantize != "none" and not config.train.lora_rank:
-        raise RequestError("Quantized weights cannot be trained, only adapted: add train.lora_rank=16.")
+        raise RequestError("Quantized weights cannot be trained, only adapted: set train.lora_rank=auto.")
 
 
 def check_data(preflight: Preflight) -> DataSample:
@@ -53,7 +60,32 @@ def check_data(preflight: Preflight) -> DataSample:
             check_labels(examples, classes, f"data.{name}", "data.train")
         if classes != {None} and len(classes) < 2:
             raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
-    return DataSample(readers["train"].columns, first_rows["train"])
+    sample = preflight.found["data"] = DataSample(readers["train"].columns, first_rows["train"])
+    return sample
+
+
+def sample_data(preflight: Preflight) -> DataSample:
+    sample: DataSample = preflight.found.get("data") or check_data(preflight)
+    return sample
+
+
+def find_model(preflight: Preflight, key: str) -> ModelFiles:
+    """The model that `check_model` pinned; without a check, a folder needs no more than its config."""
+    label = f"job.{key}"
+    if label not in preflight.found:
+        name = _model_name(preflight, key)
+        is_folder = Path(name).is_absolute() and Path(name, "config.json").is_file()
+        preflight.found[label] = (
+            ModelFiles(name, Path(name), None) if is_folder else locate(name, label, download=False)
+        )
+    files: ModelFiles = preflight.found[label]
+    return files
+
+
+def _model_name(preflight: Preflight, key: str) -> str:
+    if not (name := getattr(preflight.settings, key)):
+        raise RequestError(f"job.{key} is not set: name a model on the hub, or a folder.")
+    return str(name)
 
 
 def check_labels(examples: list[Example], classes: Collection[str | None], key: str, owner: str) -> None:
@@ -63,20 +95,24 @@ def check_labels(examples: list[Example], classes: Collection[str | None], key: 
         )
 
 
-def check_model(preflight: Preflight, key: str, data: DataSample) -> ModelFiles:
-    """Pin the model that the setting `job.KEY` names, and see that it suits the data."""
-    config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
-    name, label = getattr(preflight.settings, key), f"job.{key}"
-    if not name:
-        raise RequestError(f"{label} is not set: name a model on the hub, or a folder.")
-    files = locate(name, label, download=preflight.may_download)
+def pin_model(preflight: Preflight, key: str) -> ModelFiles:
+    """Find the model that the setting `job.KEY` names, so that the job loads this very one."""
+    label = f"job.{key}"
+    files = preflight.found[label] = locate(_model_name(preflight, key), label, download=preflight.may_download)
     preflight.inputs[label] = files.pin
+    if files.needs_own_code and not preflight.settings.trust_remote_code:
+        raise RequestError(f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true.")
+    return files
+
+
+def check_model(preflight: Preflight, key: str, data: DataSample) -> ModelFiles:
+    """Pin a model, and see that it suits the data."""
+    config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
+    files, label = pin_model(preflight, key), f"job.{key}"
     if shape not in SHAPES[files.family]:
         raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
     if shape == "messages" and not files.has_chat_template and key != "teacher":
         raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
-    if files.needs_own_code and not preflight.settings.trust_remote_code:
-        raise RequestError(f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true.")
     if files.max_positions and config.data.max_length > files.max_positions:
         raise RequestError(
             f"{label} reads {files.max_positions} tokens at most: set data.max_length={files.max_positions}."
@@ -105,6 +141,9 @@ def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -
 
 
 def check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:
+    if files.is_quantized and (files.base or is_cut or not config.train.lora_rank):
+        way = "start from its unquantized model" if files.base or is_cut else "adapt it with train.lora_rank=16"
+        raise RequestError(f"{files.name} is stored quantized, so its weights cannot be trained: {way}.")
     if config.train.quantize != "none" and (files.base or is_cut):
         raise RequestError(
             "A LoRA result or a cut model is saved with its adapter merged, which quantized weights cannot hold: "

@@ -65,7 +65,8 @@ class Updater:
             self.optimizer.found_inf = (~norm.isfinite()).float()
             self.optimizer.step()
         self._scaler.update()
-        self.optimizer.zero_grad(set_to_none=False)
+        # On the CPU, allocating them again would take longer than clearing them.
+        self.optimizer.zero_grad(set_to_none=self._one.is_cuda)
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import itertools
 from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
 from jobs.data.stage import read_data
+from jobs.memory.readings import free_caches
 from jobs.memory.tuning import tune_memory, use_allocation
 from jobs.models.loading import Model, load_frozen, load_trainable
 from jobs.models.locate import ModelFiles, locate
@@ -57,10 +58,13 @@ def longest_example(job: Job, model: Model, splits: Splits) -> int:
 
 
 def train_and_evaluate(job: Job, course: Course) -> None:
+    free_caches()
     trainer = Trainer(job, course)
     trainer.train()
     trainer.test()
     del trainer  # and the optimizer's state with it
+    course.model.network.model.zero_grad()
+    free_caches()
     stop_at_end_of_turn(course.model, course.encoder)
     show_samples(job, course.splits.valid, course.encoder, course.model)
     job.report(parameters=course.model.size())

@@ -20,7 +20,7 @@ from support import write_jsonl
         (["job=distill", "name=a\nb"], "line break"),
         (["job=distill", "runs_dir=a\nb"], "line break"),
         (["job=distill", "job.teacher=./absent"], "not a folder"),
-        (["job=distill", "train.quantize=4bit"], "train.lora_rank"),
+        (["job=distill", "train.quantize=4bit", "train.lora_rank=0"], "train.lora_rank"),
         (["job=distill", "job.model=gpt2"], "job.teacher, job.student"),
         (["job=distill", "job.name=null"], "job=NAME"),
         (["job=distill", "train.patience=2", "refit.every_samples=100"], "drop one"),
