@@ -65,6 +65,8 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     gradients, state = 4 * trained, STATE_BYTES[method.optimizer] * trained
 
     table = (shape.vocabulary + work.new_tokens) * shape.hidden
+    if method.lora_rank and work.new_tokens:  # to train the new rows, the tables get a gradient too
+        gradients += shape.tables * table * work.value_bytes
     kept, rebuilt = _activations(work, method, tokens, recomputes=recomputes)
     casts = _cast_weights(work, method)
     logits = 0.0

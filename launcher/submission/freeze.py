@@ -67,7 +67,10 @@ def create(request: Request, run: RunFolder) -> None:
 def update(request: Request, run: RunFolder) -> None:
     """Give a stopped run its new resources. It keeps its code, so it gets only keys which that code knows."""
     stored = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
-    _write_request(request, run, run, _known_keys(_config_values(request, run), stored))
+    values = _known_keys(_config_values(request, run), stored)
+    for section, name in (key.split(".") for key in stored["planned"]):  # its checkpoints are of that method
+        values[section][name] = stored[section][name]
+    _write_request(request, run, run, values | {"planned": stored["planned"]})
 
 
 def _config_values(request: Request, run: RunFolder) -> dict[str, Any]:
