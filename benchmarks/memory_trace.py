@@ -46,7 +46,7 @@ class LiveBytes(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor):
+            if isinstance(tensor, torch.Tensor) and not tensor.is_sparse:  # those share their rows' storage
                 self.add(tensor)
         return result
 
@@ -135,6 +135,12 @@ def trace_peak(config, work: Workload, method: Method, tokens: int, *, recompute
                 for tensor in (*model.parameters(), *model.buffers()):
                     live.add(tensor)
             state = [_state(p, method.optimizer) for p in network.model.parameters() if p.requires_grad]
+            if work.device == "cuda":
+                network.expect_gradients = lambda: None
+            else:  # where gradients outlive the step
+                for parameter in (p for p in network.model.parameters() if p.requires_grad):
+                    parameter.grad = torch.zeros_like(parameter)
+                network.model.get_input_embeddings().weight.grad = None
             objective.backward(objective.prepare(_examples(work), range(work.batch_size)), torch.ones(()))
             del state
     return live.peak

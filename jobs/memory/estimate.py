@@ -75,10 +75,11 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
         logits = logits_bytes(targets, table // shape.hidden, work.device, value, distils=bool(work.teacher))
     head_cast = value * table if is_full and value == 2 and logits else 0
 
-    # Between micro-batches all gradients exist. A lone one makes them only as its activations go.
-    accumulates = tokens < work.step_tokens
+    # On the CPU, and between micro-batches, all gradients exist. Else they are made as the activations go.
+    accumulates = work.device == "cpu" or tokens < work.step_tokens
     early_gradients = gradients if accumulates else 4 * table * (is_full and bool(logits))
     second_table_gradient = 4 * table * (is_full and (accumulates or (shape.is_tied and bool(logits))))
+    second_table_gradient *= work.device == "cuda"  # the CPU adds to the rows that were read
     moments = (
         early_gradients + kept + casts,  # the forward pass ends, and with it autocast's cache
         early_gradients + kept + casts * (not recomputes) + head_cast + max(logits, head_cast + logits / 6),

@@ -17,6 +17,7 @@ from jobs.training.objective import MicroBatch
 from jobs.training.optimizer import Updater, default_lr, lr_factor
 from launcher.api import Job, Stopped
 
+_AMPLE_BYTES = 2 * 2**30
 _AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW take
 
 
@@ -30,7 +31,7 @@ class Trainer:
         self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
         course.resume_at(self.position.step)
-        if job.device == "cpu" and job.memory().free > _AMPLE_BYTES_PER_PARAMETER * self.model.size():
+        if job.device == "cpu" and job.memory().free > _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size():
             keep_freed_memory()
 
     def train(self) -> None:

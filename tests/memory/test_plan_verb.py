@@ -67,7 +67,8 @@ def test_the_refit_is_allowed_its_rows_and_lora_trains_only_those(retorta):
         planned = plan(retorta, *CARBONO, model(retorta, LLAMA_7B), f"refit.mode={mode}")["places"][0]["planned"]
         return planned["parts"]["gradients"]
 
-    assert gradients("auto") - gradients("never") == 2 * 2000 * 4096 * 4
+    new_rows_in_fp32, tables_in_bf16 = 2 * 2000 * 4096 * 4, 2 * 34000 * 4096 * 2
+    assert gradients("auto") - gradients("never") == new_rows_in_fp32 + tables_in_bf16
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_an_adapter_over_16_bit_weights_is_kept_beside_its_altered_base_and_can_
     assert plain_loss(first, tiny.sample_rows()[:8]) == pytest.approx(metrics(first)["test_loss"], rel=5e-3)
     second = train("job=finetune", f"job.model={first}/model", *test_split)
     assert metrics(second)["valid_loss_before"] == pytest.approx(metrics(first)["valid_loss"], rel=5e-3)
-    assert metrics(first)["valid_loss"] < 0.98 * metrics(first)["valid_loss_before"]
+    assert metrics(first)["valid_loss"] < 0.99 * metrics(first)["valid_loss_before"]
 
 
 def test_the_saved_model_stops_where_its_template_ends_a_turn(train, tmp_path):

@@ -1,0 +1,44 @@
+"""Print docs/keys.md from the schemas:  python -m tools.list_keys > docs/keys.md"""
+
+import dataclasses
+import json
+
+from jobs import distill, finetune
+from launcher.config.fields import rules_of
+from launcher.config.schema import Cluster, Config, Data, Environment, Partition, Refit, Train
+
+SECTIONS = [
+    ("Run and resources", "", Config),
+    ("Fine-tuning and the refit job", "job.", finetune.Settings),
+    ("Distillation", "job.", distill.Settings),
+    ("Data", "data.", Data),
+    ("Training", "train.", Train),
+    ("Refit", "refit.", Refit),
+    ("Environment", "env.", Environment),
+    ("Cluster", "cluster.", Cluster),
+    ("A cluster's partition", "cluster.partitions.NAME.", Partition),
+]
+
+
+def page() -> str:
+    lines = [
+        "# Keys",
+        "",
+        "Made from the schemas by `python -m tools.list_keys`. `cluster=`, `env=`, `job=` and `experiment=` choose",
+        "files in `conf/`. `null` unsets a key, and for a number or a boolean `auto` is the same. A key marked *",
+        "affects the result: a command with another value for it is another run.",
+    ]
+    for title, prefix, schema in SECTIONS:
+        lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+        for field in dataclasses.fields(schema):
+            if (rules := rules_of(field)).help:
+                default = getattr(schema(), field.name)
+                shown = default if isinstance(default, str) and default else json.dumps(default)
+                mark = " *" * (rules.affects_result and not prefix.startswith(("env.", "cluster.")))
+                choices = f" One of {', '.join(f'`{choice}`' for choice in rules.choices)}." * bool(rules.choices)
+                lines.append(f"| `{prefix}{field.name}`{mark} | `{shown}` | {rules.help}{choices} |")
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
