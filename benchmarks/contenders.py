@@ -147,6 +147,7 @@ def run_peer(work: Work, turns: Turns, settings: list[str]) -> None:
     if work.teacher:
         from trl.experimental.gkd import GKDConfig, GKDTrainer
 
+        given["train_dataset"] = datasets.Dataset.from_list([row | {"prompt": ""} for row in rows])  # wanted, unread
         teacher = transformers.AutoModelForCausalLM.from_pretrained(work.teacher, dtype=torch.float32)
         GKDTrainer(model, teacher, GKDConfig(lmbda=0, beta=0, temperature=1, **options), **given).train()
     else:
