@@ -24,7 +24,7 @@ def read_data(job: Job) -> Splits:
     job.remember("data", splits.hashes)
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:
-        job.event("warning", warning, message=warning)
+        job.warn(warning)
     return splits
 
 

@@ -93,8 +93,7 @@ def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> Micro
         reason=reason,
     )
     if train.micro_batch and expected > memory.free:
-        message = f"train.micro_batch={train.micro_batch} of the longest examples would not fit: leave it at auto."
-        job.event("warning", message, message=message)
+        job.warn(f"train.micro_batch={train.micro_batch} of the longest examples would not fit: leave it at auto.")
     return MicroBatchLimit(_NO_TOKEN_LIMIT if train.micro_batch else sizing.tokens, train.micro_batch)
 
 

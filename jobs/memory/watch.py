@@ -44,7 +44,7 @@ class MemoryWatch:
                 f"Over {passed:.0%} of the {kind} memory is in use, {format_bytes(used)} of {format_bytes(limit)}: "
                 f"if the run dies of it, {_ADVICE[kind]}."
             )
-            self._job.event("warning", message, message=message, memory=kind, share=passed)
+            self._job.warn(message, memory=kind, share=passed)
 
 
 def _peak_resident() -> int:

@@ -128,7 +128,7 @@ class Refit:
                 f"The tokenizer cannot write {count:,} pieces of {len(texts):,} sampled texts, so the model will "
                 "neither read nor produce them: the refit mends those of the training split, or of a teacher's."
             )
-            self._job.event("warning", message, message=message, unknown=count)
+            self._job.warn(message, unknown=count)
 
 
 def _obstacle(job: Job, model: Model, teacher: Model | None) -> str | None:

@@ -40,8 +40,7 @@ class Checkpoints:
         remove_drafts(self._job.checkpoints_dir)
         for step in reversed(self._steps()):
             if (state := self._read(step)) is None:
-                message = f"The checkpoint of step {step} is damaged, so the one before is used."
-                self._job.event("warning", message, message=message)
+                self._job.warn(f"The checkpoint of step {step} is damaged, so the one before is used.")
                 shutil.rmtree(self._folder(step))
                 continue
             self._load_weights(state)

@@ -27,7 +27,7 @@ class Trainer:
         network, parameters = self.model.network, list(self.model.trainable().values())
         self.cadence = plan_cadence(self.settings, len(course.data["train"]))
         self.peak_lr = self.settings.lr or default_lr(self.settings, network.family)
-        self.updater = Updater(parameters, self.settings, network.dtype, self._warn)
+        self.updater = Updater(parameters, self.settings, network.dtype, job.warn)
         self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
         course.resume_at(self.position.step)
@@ -126,9 +126,6 @@ class Trainer:
         )
         recomputes = self.model.network.model.is_activation_checkpointing
         return Meter(self.job, cadence, self.position.step, self.model.size(), recomputes=recomputes)
-
-    def _warn(self, message: str) -> None:
-        self.job.event("warning", message, message=message)
 
 
 def _step_seed(seed: int, step: int) -> int:

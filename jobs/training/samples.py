@@ -28,8 +28,7 @@ def show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None
     try:
         _show_samples(job, split, encoder, model)
     except Exception as error:  # a trained model is not to be lost over its illustrations
-        message = f"No sample answers could be generated: {error!r}"
-        job.event("warning", message, message=message)
+        job.warn(f"No sample answers could be generated: {error!r}")
 
 
 def _show_samples(job: Job, split: Split, encoder: Encoder, model: Model) -> None:

@@ -27,7 +27,7 @@ def print_result(status: Status) -> None:
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
     if status.total_steps:
         rows["step"] = f"{status.step} of {status.total_steps}"
-    rows |= {key: f"{value:.5g}" if isinstance(value, float) else str(value) for key, value in status.metrics.items()}
+    rows |= _describe_metrics(status.metrics)
     rows["log"] = str(run.log_file)
     if status.is_live:
         rows["follow"] = command_for("logs -f", run.path)
@@ -40,3 +40,12 @@ def print_result(status: Status) -> None:
     for label, text in rows.items():
         if text:
             print(f"{label:<{width}}  {text}")
+
+
+def _describe_metrics(metrics: dict[str, Any]) -> dict[str, str]:
+    """A figure and its `_before` share a row."""
+    shown = {key: f"{value:.5g}" if isinstance(value, float) else str(value) for key, value in metrics.items()}
+    for key in metrics:
+        if f"{key}_before" in shown:
+            shown[key] = f"{shown.pop(f'{key}_before')} before, {shown[key]} after"
+    return shown

@@ -75,6 +75,9 @@ class Job:
         if message:
             log(event, message)
 
+    def warn(self, message: str, **details: Any) -> None:
+        self.event("warning", message, message=message, **details)
+
     def progress(
         self, step: int, total_steps: int, *, loss: float | None = None, tokens_per_s: float | None = None
     ) -> str:

@@ -35,6 +35,11 @@ def test_a_run_is_reported_by_the_command_status_and_logs(retorta):
     assert retorta("status").stdout.splitlines()[1].split() == ["first", "completed", "-", "2/2"]
 
 
+def test_a_run_ends_with_its_figures_before_and_after(retorta):
+    retorta.add_job(code="def run(job):\n    job.report(valid_loss_before=3.5, valid_loss=2.25)\n")
+    assert "valid_loss  3.5 before, 2.25 after" in retorta(*COUNT).stdout
+
+
 def test_asking_twice_finds_the_same_run(retorta):
     retorta(*COUNT)
     assert "already completed" in retorta(*COUNT, "mem=2G").stdout
