@@ -17,9 +17,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with GSM8K's train.jsonl and test.jsonl")
     parser.add_argument("runs", type=Path, help="where the runs are kept; a stopped benchmark goes on from them")
     parser.add_argument("settings", nargs="*", help="for every run, such as train.precision=bf16")
-    parser.add_argument("--teacher-steps", type=int, default=80)
-    parser.add_argument("--student-steps", type=int, default=30)
-    parser.add_argument("--held-out", type=int, default=48, help="how many of the test examples")
+    parser.add_argument("--teacher-steps", type=int, default=60)
+    parser.add_argument("--student-steps", type=int, default=24)
+    parser.add_argument("--held-out", type=int, default=32, help="how many of the test examples")
     args = parser.parse_intermixed_args()
     args.runs.mkdir(parents=True, exist_ok=True)
     held_out = args.runs / "held-out.jsonl"

@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder with train.jsonl and test.jsonl")
     parser.add_argument("runs", type=Path, help="where the runs are kept; a stopped benchmark goes on from them")
     parser.add_argument("settings", nargs="*", help="for every run, such as train.precision=bf16")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--characters", type=int, default=250, help="of each passage")
     args = parser.parse_intermixed_args()
     args.runs.mkdir(parents=True, exist_ok=True)

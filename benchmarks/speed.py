@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("data", nargs="?", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=6, help="timed steps")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--peer-micro-batches", type=int, nargs="*", help="the fastest counts")
     args = parser.parse_args()

@@ -11,7 +11,7 @@ from launcher.locations import shipped
 
 # By import name, with the name that pip knows. The first are what the supervisor and the GPU check need.
 _FOR_EVERY_JOB = {"yaml": "pyyaml", "psutil": "psutil", "pynvml": "nvidia-ml-py"}
-_FOR_BUILT_IN_JOBS = {"torch": "torch", "transformers": "transformers", "peft": "peft", "pyarrow": "pyarrow"}
+_FOR_TRAINING = {name: name for name in ("transformers", "peft", "pyarrow", "openpyxl")}
 _TIMEOUT_S = 120
 _PROBE = """\
 import importlib.util, sys
@@ -23,7 +23,9 @@ def check_environment(config: Config, code: JobCode) -> None:
     env = config.env
     if env.is_current or not env.check:
         return
-    needed = _FOR_EVERY_JOB | (_FOR_BUILT_IN_JOBS if code.is_built_in else {})
+    needed = _FOR_EVERY_JOB | ({"torch": "torch"} if code.is_built_in else {})
+    if code.is_built_in and code.name != "gpucheck":
+        needed |= _FOR_TRAINING
     # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
     needs_8bit_state = "train.optimizer" in config.planned and config.train.optimizer.endswith("_8bit")
     if code.is_built_in and (needs_8bit_state or config.train.quantize != "none"):
