@@ -141,6 +141,7 @@ def trace_peak(config, work: Workload, method: Method, tokens: int, *, recompute
                 for parameter in (p for p in network.model.parameters() if p.requires_grad):
                     parameter.grad = torch.zeros_like(parameter)
                 network.model.get_input_embeddings().weight.grad = None
+                network.model.get_input_embeddings().padding_idx = None  # leaving it out looks at values
             objective.backward(objective.prepare(_examples(work), range(work.batch_size)), torch.ones(()))
             del state
     return live.peak

@@ -12,7 +12,7 @@ def full_digest(path: Path) -> bytes:
 def sampled_digest(path: Path, *, blocks: int, block_size: int, with_time: bool = False) -> bytes:
     """Training changes weights everywhere. An edit changes data in one place, so data needs `with_time`."""
     status = path.stat()
-    if status.st_size <= 4 * blocks * block_size:
+    if status.st_size <= blocks * block_size:
         return full_digest(path)
     digest = hashlib.sha256(f"{status.st_size} {status.st_mtime_ns * with_time}".encode())
     with path.open("rb") as file:

@@ -123,7 +123,7 @@ def update_bytes(largest_tensor: int, optimizer: str, device: str) -> int:
 def heap_hole_bytes(quantized_sizes: Iterable[int], value_bytes: int, device: str) -> int:
     """On the CPU, a quantized matrix is unpacked for each product, and leaves a hole between kept activations."""
     blocks = (size * value_bytes for size in quantized_sizes)
-    return 2 * sum(block for block in blocks if block < _LARGEST_HEAP_BLOCK) if device == "cpu" else 0
+    return sum(block for block in blocks if block < _LARGEST_HEAP_BLOCK) if device == "cpu" else 0
 
 
 def _cast_weights(work: Workload, method: Method) -> int:

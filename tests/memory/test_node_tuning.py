@@ -17,7 +17,7 @@ from jobs.memory.tuning import decide, tune_memory
 from jobs.memory.watch import MemoryWatch
 from jobs.models.loading import Model
 from jobs.models.network import Network
-from launcher.api import Config, JobError, Memory, Refit, Train
+from launcher.api import Config, Job, JobError, Memory, Refit, Train
 
 MIB = 2**20
 
@@ -34,6 +34,8 @@ class Node:
 
     def memory(self):
         return self.reading
+
+    warn = Job.warn
 
     def event(self, name, _message, /, **details):
         self.events.append(types.SimpleNamespace(name=name, **details))
