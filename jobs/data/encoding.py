@@ -65,7 +65,7 @@ class Encoder:
         self._widths, self._max_width = widths, max_width
         self._has_template = tokenizer.chat_template is not None
         self._eos: int | None = tokenizer.eos_token_id
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend: Tokenizer = tokenizer.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
         self._special = {i for i, token in self._backend.get_added_tokens_decoder().items() if token.special}

@@ -12,7 +12,8 @@ from rich.text import Text
 
 from jobs.data.encoding import IGNORED, Encoded, Encoder, load_tokenizer
 from jobs.data.examples import Example
-from jobs.data.splits import open_readers, survey
+from jobs.data.reading import open_readers
+from jobs.data.splits import survey
 from jobs.models.locate import SHAPES, locate
 from launcher.api import Config
 

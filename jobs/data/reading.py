@@ -94,6 +94,29 @@ def open_reader(source: str, data: Data, key: str) -> Reader:
     return reader
 
 
+def open_readers(data: Data) -> dict[str, Reader]:
+    """By split name, for the sources that were given."""
+    if data.train is None and (data.valid or data.test):
+        raise RequestError("data.valid and data.test need training examples too: add data.train=FILE.")
+    sources = {"train": data.train or SAMPLE, "valid": data.valid, "test": data.test}
+    readers = {name: open_reader(source, data, f"data.{name}") for name, source in sources.items() if source}
+    for name, reader in readers.items():
+        if reader.columns.shape != readers["train"].columns.shape:
+            raise RequestError(
+                f"data.{name} is read as {reader.columns.describe()} and data.train as "
+                f"{readers['train'].columns.describe()}: give both the same columns."
+            )
+    return readers
+
+
+def describe_skipped(reader: Reader) -> str:
+    reasons = "; ".join(
+        f"{reason}: {count:,}, first at {Path(reader.skipped_at[reason][0]).name}"
+        for reason, count in reader.skipped.items()
+    )
+    return f" (rows skipped, {reasons})" if reasons else ""
+
+
 def _open(path: Path, data: Data) -> Table:
     table = open_table(path, functools.partial(count_known, data))
     if not table.columns:

@@ -8,13 +8,12 @@ import random
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 import numpy as np
 
 from jobs.data.examples import Example, Shape
-from jobs.data.reading import SAMPLE, Reader, open_reader
-from launcher.api import Config, Data, RequestError
+from jobs.data.reading import Reader, describe_skipped, open_readers
+from launcher.api import Config, RequestError
 
 MAX_CLASSES = 10_000
 _VALID_MAX, _VALID_MAX_WITH_LABELS = 128, 1000
@@ -71,21 +70,6 @@ class _Unchanged:
     @staticmethod
     def _look(reader: Reader) -> list[tuple[int, int]]:
         return [(path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
-
-
-def open_readers(data: Data) -> dict[str, Reader]:
-    """By split name, for the sources that were given."""
-    if data.train is None and (data.valid or data.test):
-        raise RequestError("data.valid and data.test need training examples too: add data.train=FILE.")
-    sources = {"train": data.train or SAMPLE, "valid": data.valid, "test": data.test}
-    readers = {name: open_reader(source, data, f"data.{name}") for name, source in sources.items() if source}
-    for name, reader in readers.items():
-        if reader.columns.shape != readers["train"].columns.shape:
-            raise RequestError(
-                f"data.{name} is read as {reader.columns.describe()} and data.train as "
-                f"{readers['train'].columns.describe()}: give both the same columns."
-            )
-    return readers
 
 
 def survey(config: Config, sample_size: int) -> Splits:
@@ -157,11 +141,3 @@ def _digest(example: Example) -> int:
 
 def _shortened(example: Example) -> Example:
     return dataclasses.replace(example, text=example.text[:_SAMPLE_TEXT_LIMIT]) if example.text else example
-
-
-def describe_skipped(reader: Reader) -> str:
-    reasons = "; ".join(
-        f"{reason}: {count:,}, first at {Path(reader.skipped_at[reason][0]).name}"
-        for reason, count in reader.skipped.items()
-    )
-    return f" (rows skipped, {reasons})" if reasons else ""

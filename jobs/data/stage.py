@@ -3,7 +3,8 @@
 import dataclasses
 
 from jobs.data.encoding import Encoder
-from jobs.data.splits import Splits, open_readers, survey
+from jobs.data.reading import open_readers
+from jobs.data.splits import Splits, survey
 from jobs.data.token_cache import Counts, Tokens, tokenize
 from launcher.api import Job, JobError
 

@@ -133,16 +133,14 @@ def locate(name: str, key: str, *, download: bool = True, pin: str | None = None
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    """By the cache's documented layout: the library's own lookup takes a fifth of a submission to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
 
-    for marker in ("config.json", "adapter_config.json"):
-        try:
-            found = try_to_load_from_cache(name, marker, revision=revision)
-        except ValueError:
-            return None
-        if isinstance(found, str) and _has_weights(folder := Path(found).parent) and _has_tokenizer(folder):
-            return folder
-    return None
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    reference = repository / "refs" / (revision or "main")
+    folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
+    has_config = any((folder / config).is_file() for config in ("config.json", "adapter_config.json"))
+    return folder if has_config and _has_weights(folder) and _has_tokenizer(folder) else None
 
 
 def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from jobs.data.columns import Columns
 from jobs.data.examples import Example
 from jobs.data.limits import SAMPLE_ROWS
-from jobs.data.splits import describe_skipped, open_readers
+from jobs.data.reading import describe_skipped, open_readers
 from jobs.models.locate import SHAPES, ModelFiles, locate
 from launcher.api import Config, JobSettings, Preflight, RequestError, setting, suggest
 

@@ -7,7 +7,7 @@ import shutil
 import sys
 from typing import TextIO
 
-from launcher.backends import local, slurm
+from launcher.backends import slurm
 from launcher.backends.script import render_script
 from launcher.commands.reporting import command_for, print_json, print_result
 from launcher.config.compose import Composed, compose
@@ -112,15 +112,18 @@ def _launch(request: Request, run: RunFolder, out: TextIO, *, wait: bool) -> Sta
         freeze.update(request, run)
 
     submission = Submission(attempts_before=len(run.attempts()), log_offset=run.log_size())
+    if not runs_here(request.config):
+        status = _submit(request, run, submission, is_new=is_new)
+        return _wait(run, out) if wait else status
+
+    from launcher.backends import local  # with the worker and the GPU check, which a submission does not need
+
     if request.config.debug:
         with contextlib.suppress(JobError, RequestError):  # the status tells of these; others are for pdb
             local.run_in_process(run)
-    elif request.config.cluster.scheduler == "local":
+    else:
         run.save_submission(submission)
         local.run_frozen(run, out)
-    else:
-        status = _submit(request, run, submission, is_new=is_new)
-        return _wait(run, out) if wait else status
     return read_status(run)
 
 
