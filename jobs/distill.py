@@ -7,14 +7,8 @@ import dataclasses
 
 from jobs.memory.planning import plan_training
 from jobs.tokenizer.comparison import knows_every_token
-from jobs.training.checks import (
-    TrainingSettings,
-    check_data,
-    check_labels,
-    check_method,
-    check_model,
-    check_trainable,
-)
+from jobs.training.checks import TrainingSettings, check_data, check_labels, check_model, check_trainable
+from jobs.training.method_checks import check_method
 from launcher.api import Config, Estimate, Job, Place, Preflight, RequestError, parse_mib, setting
 
 

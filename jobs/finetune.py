@@ -6,7 +6,8 @@ python -m launcher job=finetune job.model=distilbert/distilgpt2 data.train=menu.
 import dataclasses
 
 from jobs.memory.planning import plan_training
-from jobs.training.checks import TrainingSettings, check_data, check_method, check_model, check_trainable
+from jobs.training.checks import TrainingSettings, check_data, check_model, check_trainable
+from jobs.training.method_checks import check_method
 from launcher.api import Config, Estimate, Job, Place, Preflight, setting
 
 

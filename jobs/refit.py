@@ -4,7 +4,8 @@ python -m launcher job=refit job.model=distilbert/distilgpt2 data.train=contos.t
 """
 
 from jobs import finetune
-from jobs.training.checks import check_data, check_one_device, pin_model
+from jobs.training.checks import check_data, pin_model
+from jobs.training.method_checks import check_one_device
 from launcher.api import Job, Preflight, RequestError
 
 Settings, preview = finetune.Settings, finetune.preview

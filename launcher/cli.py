@@ -4,24 +4,38 @@ import argparse
 import importlib
 import os
 import sys
+from types import ModuleType
 from typing import NoReturn
 
 from launcher import __version__
 from launcher.errors import RequestError, suggest
 
-_VERBS = {
-    "script": "print an sbatch script that anybody can submit",
-    "plan": "show the memory that a run needs, and what each partition can do",
-    "data": "show how a data file will be read",
+VERBS = {
     "status": "show the runs, or tell the story of one",
     "logs": "print a run's log",
-    "cancel": "stop runs; each can be continued later",
+    "cancel": "stop runs or sweeps; each can be continued later",
+    "resume": "continue a stopped run, or what failed of a sweep",
+    "show": "show a run's config, versions, inputs and use of resources",
+    "compare": "rank runs by their held-out figures",
+    "report": "write a run or a sweep as one HTML file",
+    "export": "write a result as a standard Hugging Face folder",
+    "clean": "free checkpoints and caches",
+    "plan": "show the memory that a run needs, and what each partition can do",
+    "data": "show how a data file will be read",
+    "script": "print an sbatch script that anybody can submit",
+    "fetch": "download a run's models and data, for nodes without a network",
+    "env": "create, update, list and check conda environments",
+    "doctor": "check a cluster, from its login node to its GPUs",
+    "init": "describe this cluster in conf/cluster/NAME.yaml",
+    "completion": "print the shell completion for bash or zsh",
 }
 _EXAMPLES = """\
 examples:
   retorta job=distill                         train here, on the built-in sample
   retorta job=distill debug=true              a few steps in this process
   retorta +cluster=carbono job=finetune data.train=menu.jsonl time=2h
+  retorta +cluster=carbono job=finetune -m train.lr=1e-4,3e-4
+  retorta +cluster=carbono job=script -- python train.py --lr 1e-4
   retorta plan +cluster=carbono job.model=Qwen/Qwen2.5-7B
   retorta data menu.csv data.context=cardapio
   retorta script +cluster=carbono job=distill > distill.sbatch
@@ -49,25 +63,41 @@ def main(argv: list[str]) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
-    first = argv[0]
-    if first in _VERBS:
-        module, argv = first, argv[1:]
-        parser = _Parser(prog=f"retorta {first}", description=_VERBS[first], allow_abbrev=False)
-    elif "=" not in first and not first.startswith("-"):
-        raise RequestError(f"{first} is neither a key=value nor a verb: {suggest(first, _VERBS)}")
+    """What follows `--` is the user's own command, and is never parsed."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    words, own_command = argv[:end], argv[end + 1 :]
+    if "--remote" in words:
+        words.remove("--remote")
+        return int(importlib.import_module("launcher.remote").main(words + argv[end:]))
+    verb = words.pop(0) if words and words[0] in VERBS else None
+    if verb is None and words and "=" not in words[0] and not words[0].startswith("-"):
+        raise RequestError(f"{words[0]} is neither a key=value nor a verb: {suggest(words[0], VERBS)}")
+    args = make_parser(verb).parse_intermixed_args(words)
+    if hasattr(args, "own_command"):
+        args.own_command = own_command
+    elif own_command:
+        raise RequestError(f"{verb} takes no command after --: drop it.")
+    return int(_command(verb).main(args))
+
+
+def make_parser(verb: str | None) -> argparse.ArgumentParser:
+    """Without a verb, the parser of a submission."""
+    command = _command(verb)
+    parser = _Parser(prog="retorta", formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+    if verb:
+        examples = getattr(command, "EXAMPLES", "")
+        parser.prog, parser.description = f"retorta {verb}", VERBS[verb]
+        parser.epilog = examples and f"examples:\n{examples}"
     else:
-        module = "launch"
-        verbs = "".join(f"  {verb:<9}{summary}\n" for verb, summary in _VERBS.items())
-        parser = _Parser(
-            prog="retorta",
-            usage="retorta [+cluster=NAME] job=NAME [key=value ...] [flags]\n       retorta VERB ...",
-            description="From a data file to a trained model, here or on Slurm.",
-            epilog=f"verbs:\n{verbs}\n{_EXAMPLES}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+        verbs = "".join(f"  {verb:<12}{summary}\n" for verb, summary in VERBS.items())
+        parser.usage = "retorta [+cluster=NAME] job=NAME [key=value ...] [flags]\n       retorta VERB ..."
+        parser.description = "From a data file to a trained model, here or on Slurm."
+        parser.epilog = f"verbs:\n{verbs}\n{_EXAMPLES}"
         parser.add_argument("--version", action="version", version=f"retorta {__version__}")
-    command = importlib.import_module(f"launcher.commands.{module}")
     command.add_arguments(parser)
-    exit_status: int = command.main(parser.parse_intermixed_args(argv))
-    return exit_status
+    parser.add_argument("--remote", action="store_true", help="do this on the cluster of +cluster=NAME, over ssh")
+    return parser
+
+
+def _command(verb: str | None) -> ModuleType:
+    return importlib.import_module(f"launcher.commands.{verb or 'launch'}")

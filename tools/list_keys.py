@@ -5,7 +5,8 @@ import json
 
 from jobs import distill, finetune
 from launcher.config.fields import rules_of
-from launcher.config.schema import Cluster, Config, Data, Environment, Partition, Refit, Train
+from launcher.config.schema import Config, Data, Recovery, Refit, Train
+from launcher.config.site import Cluster, Environment, Partition
 
 SECTIONS = [
     ("Run and resources", "", Config),
@@ -14,6 +15,7 @@ SECTIONS = [
     ("Data", "data.", Data),
     ("Training", "train.", Train),
     ("Refit", "refit.", Refit),
+    ("Recovery", "recovery.", Recovery),
     ("Environment", "env.", Environment),
     ("Cluster", "cluster.", Cluster),
     ("A cluster's partition", "cluster.partitions.NAME.", Partition),

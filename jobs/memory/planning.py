@@ -22,7 +22,8 @@ from jobs.memory.methods import list_methods, lora_rank_for
 from jobs.memory.shapes import Shape, read_shape
 from jobs.memory.sizing import USEFUL_TOKENS, choose_sizing
 from jobs.models.locate import ModelFiles
-from jobs.training.checks import check_method, find_model, sample_data
+from jobs.training.checks import find_model, sample_data
+from jobs.training.method_checks import check_method
 from launcher.api import Config, Estimate, Place, Preflight, Train
 
 # Beside the tensors. On the CPU: Python, torch, transformers and the supervisor. On a GPU: CUDA's context.

@@ -31,19 +31,6 @@ class DataSample:
     """The first of the training split."""
 
 
-def check_one_device(config: Config) -> None:
-    if (config.gpus or 0) > 1 or config.nodes > 1:
-        raise RequestError("This job uses one GPU on one node, and others would stay idle: ask for gpus=1 nodes=1.")
-
-
-def check_method(config: Config) -> None:
-    check_one_device(config)
-    if config.train.patience and config.refit.every_samples and config.refit.mode != "never":
-        raise RequestError("train.patience compares losses, which refit.every_samples would change: drop one of them.")
-    if config.train.quantize != "none" and not config.train.lora_rank:
-        raise RequestError("Quantized weights cannot be trained, only adapted: set train.lora_rank=auto.")
-
-
 def check_data(preflight: Preflight) -> DataSample:
     readers, first_rows = open_readers(preflight.config.data), {}
     for name, reader in readers.items():

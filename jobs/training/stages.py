@@ -8,7 +8,7 @@ from jobs.data.stage import read_data
 from jobs.memory.readings import free_caches
 from jobs.memory.tuning import tune_memory, use_allocation
 from jobs.models.loading import Model, load_frozen, load_trainable
-from jobs.models.locate import ModelFiles, locate
+from jobs.models.pinning import pinned_model
 from jobs.models.precision import lossless_precision, settle_precision
 from jobs.models.saving import save_result
 from jobs.tokenizer.refit import Refit
@@ -17,7 +17,7 @@ from jobs.training.course import Course
 from jobs.training.loop import Trainer
 from jobs.training.samples import show_samples, stop_at_end_of_turn
 from jobs.training.teacher_cache import cache_teacher
-from launcher.api import Job, JobError
+from launcher.api import Job
 
 __all__ = [
     "Course",
@@ -36,16 +36,6 @@ __all__ = [
     "tune_memory",
     "use_allocation",
 ]
-
-
-def pinned_model(job: Job, key: str) -> ModelFiles:
-    """The model that `job.KEY` named at submission."""
-    label = f"job.{key}"
-    files = locate(getattr(job.settings, key), label, pin=job.inputs[label])
-    if files.pin != (job.recall(key) or files.pin):
-        raise JobError(f"The files of {label} changed after this run began: repeat the command to start anew.")
-    job.remember(key, files.pin)
-    return files
 
 
 def longest_example(job: Job, model: Model, splits: Splits) -> int:

@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from launcher.config.schema import Cluster, Partition
+from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes
 
 _TIMEOUT_S = 20

@@ -4,53 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.fields import setting
-from launcher.config.units import parse_mib, parse_minutes
+from launcher.config.site import Cluster, Environment
+from launcher.config.units import parse_mib, parse_minutes, parse_seconds
 
 QUANTIZATIONS = ("none", "8bit", "4bit")
 METHOD_KEYS = ("train.lora_rank", "train.quantize", "train.optimizer")
-
-
-@dataclass
-class Partition:
-    """A partition as its cluster file describes it. Slurm's own figures win wherever it can be asked."""
-
-    gpu: str | None = setting(None, "Name of the GPU model.")
-    gpu_memory: str | None = setting(None, "Memory that torch sees on one GPU.", parse=parse_mib)
-    gpus_per_node: int = setting(0, "GPUs in one node.", at_least=0)
-    cpus_per_node: int | None = setting(None, "Most CPUs that a job may take on one node.", at_least=1)
-    mem_per_node: str | None = setting(None, "Memory of one node.", parse=parse_mib)
-    max_nodes: int | None = setting(None, "Most nodes that a job may take.", at_least=1)
-    max_time: str | None = setting(None, "Longest time that a job may ask for.", parse=parse_minutes)
-
-
-@dataclass
-class Cluster:
-    name: str = setting("local", "Name of the cluster; by default that of its file.")
-    scheduler: str = setting("slurm", "Where jobs run.", choices=("slurm", "local"))
-    partitions: dict[str, Partition] = setting({}, "The partitions that `partition=auto` chooses from.")
-    modules: list[str] = setting([], "Modules loaded before a conda environment or venv is activated.")
-    conda_init: str = setting('eval "$(conda shell.bash hook)"', "Shell line that defines `conda activate`.")
-    account: str | None = setting(None, "Slurm account to charge.")
-    qos: str | None = setting(None, "Slurm quality of service.")
-    default_env: str = setting("current", "The environment, unless `env=` names another.")
-    default_cpus: int = setting(4, "What `cpus=auto` asks for.", at_least=1)
-    default_mem: str = setting("16G", "What `mem=auto` asks for, if the job cannot tell.", parse=parse_mib)
-    default_time: str = setting("12h", "What `time=auto` asks for.", parse=parse_minutes)
-
-
-@dataclass
-class Environment:
-    """With neither `conda` nor `venv`, the job runs in the interpreter that submits it."""
-
-    conda: str | None = setting(None, "Name or folder of a conda environment.")
-    venv: str | None = setting(None, "Folder of a virtual environment.", path="always")
-    file: str | None = setting(None, "The file in `envs/` that creates the conda environment.")
-    modules: list[str] = setting([], "Modules loaded after the cluster's.")
-    check: bool = setting(True, "Activate the environment and look for its packages before submitting.")
-
-    @property
-    def is_current(self) -> bool:
-        return self.conda is None and self.venv is None
 
 
 @dataclass
@@ -106,6 +64,12 @@ class Train:
     memory_reserve: float = setting(
         0.2, "Share of the memory that plan and tuning leave free.", at_least=0, at_most=0.9, affects_result=False
     )
+    parallel: str = setting(
+        "auto",
+        "On several ranks, whether each has the whole model; `auto` shards it only if it does not fit.",
+        choices=("auto", "ddp", "fsdp"),
+        affects_result=False,
+    )
     compile: bool = setting(False, "Compile the model's layers with torch.compile.", affects_result=False)
 
 
@@ -125,6 +89,20 @@ class JobSettings:
 
     name: str = setting("", "The job's module in `jobs/`; by default the name of its YAML file.")
     fresh: bool = setting(False, "Start a new run every time, rather than find the earlier one.")
+    resumable: bool = setting(
+        True, "It can go on from where it stopped, so it is restarted.", affects_result=False
+    )
+
+
+@dataclass
+class Recovery:
+    retries: int = setting(5, "Attempts in a row without progress that end the run.", at_least=1, affects_result=False)
+    max_mem: str = setting(
+        "auto", "Ceiling of `mem` after memory kills; `auto` is four times it.", parse=parse_mib, affects_result=False
+    )
+    hang_after: str = setting(
+        "30m", "Time without a sign of life that counts as a hang.", parse=parse_seconds, affects_result=False
+    )
 
 
 @dataclass
@@ -140,12 +118,25 @@ class Config:
     partition: str = setting("auto", "Partitions, separated by commas; `auto` is all that fit.", affects_result=False)
     gpus: int | None = setting(None, "GPUs per node; `auto` is 1, or 0 on the CPU.", at_least=0, affects_result=False)
     nodes: int = setting(1, "Nodes.", at_least=1, affects_result=False)
-    cpus: int | None = setting(None, "CPUs per node.", at_least=1, affects_result=False)
+    ranks: int | None = setting(None, "Processes per node; `auto` is one a GPU.", at_least=1, affects_result=False)
+    cpus: int | None = setting(None, "CPUs of each rank.", at_least=1, affects_result=False)
     mem: str = setting("auto", "Host memory per node, as in 32G.", parse=parse_mib, affects_result=False)
     time: str = setting("auto", "Time limit on Slurm, as in 90m, 12h or 2d.", parse=parse_minutes, affects_result=False)
+    after: list[str] = setting([], "Runs that must complete first.", affects_result=False)
+    throttle: int = setting(4, "Most points of a sweep's job array that run at once.", at_least=1, affects_result=False)
+    tensorboard: bool = setting(False, "Also write TensorBoard logs, in `tensorboard/`.", affects_result=False)
     planned: list[str] = setting(
         [], "Filled in at submission: the keys that were left at `auto`.", choices=METHOD_KEYS, affects_result=False
     )
     data: Data = field(default_factory=Data)
     train: Train = field(default_factory=Train)
     refit: Refit = field(default_factory=Refit)
+    recovery: Recovery = field(default_factory=Recovery)
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.ranks or self.gpus or 1
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks_per_node * self.nodes

@@ -13,11 +13,15 @@ _MIB_PER_UNIT = {"m": 1, "g": 1024, "t": 1024**2}
 
 
 def parse_minutes(text: str, key: str = "time") -> int:
+    return math.ceil(parse_seconds(text, key) / 60)
+
+
+def parse_seconds(text: str, key: str) -> int:
     compact = text.lower().replace(" ", "")
     for form in (_WITH_UNITS, _CLOCK, _DAYS_AND_CLOCK):
         if match := form.fullmatch(compact):
             days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
-            if total := math.ceil(round(days * 1440 + hours * 60 + minutes + seconds / 60, 6)):
+            if total := math.ceil(round(days * 86400 + hours * 3600 + minutes * 60 + seconds, 4)):
                 return total
     if re.fullmatch(r"\d+:\d\d", compact):
         raise RequestError(

@@ -38,6 +38,8 @@ class Submission:
     attempts_before: int = 0
     log_offset: int = 0
     cancelled: bool = False
+    parents: list[str] = dataclasses.field(default_factory=list)
+    """The folders of the runs that it waits for."""
 
 
 @dataclasses.dataclass(frozen=True)

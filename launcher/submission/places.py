@@ -3,7 +3,8 @@
 import contextlib
 import os
 
-from launcher.config.schema import Config, Partition
+from launcher.config.schema import Config
+from launcher.config.site import Partition
 from launcher.config.units import parse_mib
 from launcher.submission.estimates import Place
 from launcher.submission.resources import known_partitions

@@ -7,7 +7,8 @@ import shutil
 from pathlib import Path
 
 from launcher.config.fields import settings_in
-from launcher.config.schema import Config, Partition
+from launcher.config.schema import Config
+from launcher.config.site import Partition
 from launcher.config.units import format_bytes, format_mib, parse_mib
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from launcher.config.schema import Config, Partition
+from launcher.config.schema import Config
+from launcher.config.site import Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import RequestError, suggest
 
@@ -28,7 +29,7 @@ def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_
             raise RequestError(shortfall)
 
     cluster, limits = config.cluster, candidates.values()
-    cpus = min([cluster.default_cpus, *(p.cpus_per_node for p in limits if p.cpus_per_node)])
+    cpus = min([cluster.default_cpus, *(p.cpus_per_node // config.ranks_per_node for p in limits if p.cpus_per_node)])
     mib = min(map(parse_mib, [needed_mem or cluster.default_mem, *(p.mem_per_node for p in limits if p.mem_per_node)]))
     minutes = min(map(parse_minutes, [cluster.default_time, *(p.max_time for p in limits if p.max_time)]))
     return dataclasses.replace(
@@ -44,9 +45,10 @@ def describe_resources(config: Config) -> str:
     if config.cluster.scheduler == "local":
         return "this machine"
     where = "the default partition" if config.partition == "auto" else config.partition
+    ranks = f"{config.ranks_per_node} ranks of " if config.ranks_per_node > 1 else ""
     return (
         f"{where} on {config.cluster.name}: {config.nodes} node(s), each with {config.gpus} GPU(s), "
-        f"{config.cpus} CPU(s) and {config.mem}, for up to {config.time}"
+        f"{ranks}{config.cpus} CPU(s) and {config.mem}, for up to {config.time}"
     )
 
 
@@ -91,10 +93,13 @@ def _shortfall(config: Config, name: str, partition: Partition) -> str | None:
     """What the user asked for that this partition cannot give."""
     mem = None if config.mem == "auto" else config.mem
     time = None if config.time == "auto" else config.time
+    ranks, cpus = config.ranks_per_node, partition.cpus_per_node
+    cpus_scope = "CPU(s) a node" if ranks == 1 else f"CPU(s) for each of a node's {ranks} ranks"
     for key, asked, most, measure, scope in (
         ("gpus", config.gpus, partition.gpus_per_node, int, "GPU(s) a node"),
         ("nodes", config.nodes, partition.max_nodes, int, "node(s)"),
-        ("cpus", config.cpus, partition.cpus_per_node, int, "CPU(s) a node"),
+        ("ranks", ranks, cpus, int, "CPU(s) a node"),
+        ("cpus", config.cpus, cpus and cpus // ranks, int, cpus_scope),
         ("mem", mem, partition.mem_per_node, parse_mib, "a node"),
         ("time", time, partition.max_time, parse_minutes, "a job"),
     ):

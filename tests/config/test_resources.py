@@ -5,7 +5,7 @@ import pytest
 
 from launcher.backends.slurm import parse_partitions
 from launcher.config.compose import compose
-from launcher.config.schema import Partition
+from launcher.config.site import Partition
 from launcher.errors import RequestError
 from launcher.submission.resources import known_partitions, resolve_resources
 
