@@ -13,7 +13,7 @@ from launcher.locations import forget_working_folder
 
 def main() -> None:
     forget_working_folder()
-    from launcher.backends import slurm
+    from launcher.backends import partitions, slurm
     from launcher.config.stored import load_config
     from launcher.errors import RequestError
     from launcher.runtime.processes import frozen_command, frozen_environment
@@ -27,7 +27,7 @@ def main() -> None:
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
         run = freeze.locate(request)
         if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
-            request = plan_request(request, request.config, slurm.query_partitions_of(request.config.cluster), run)
+            request = plan_request(request, request.config, partitions.query_partitions_of(request.config.cluster), run)
         if not run.exists():
             freeze.create(request, run)
         elif all(attempt.outcome != "completed" for attempt in run.attempts()):

@@ -48,23 +48,23 @@ def warning_seconds(minutes: int) -> int:
 
 def render_script(config: Config, run: RunFolder) -> str:
     """The script of a run whose folder is frozen."""
-    return _render("job.sbatch.j2", config, run=run, python=_python(config))
+    return render("job.sbatch.j2", config, run=run, python=_python(config))
 
 
 def render_portable_script(config: Config) -> str:
     """A script that needs nothing of this machine, and makes its own run folder."""
-    return _render("portable.sbatch.j2", config, embedded=dump_yaml(dataclasses.asdict(config)).rstrip())
+    return render("portable.sbatch.j2", config, embedded=dump_yaml(dataclasses.asdict(config)).rstrip())
 
 
 def render_activation(config: Config) -> str:
-    return _render("activate.sh.j2", config)
+    return render("activate.sh.j2", config)
 
 
 def _python(config: Config) -> str:
     return sys.executable if config.env.is_current else "python"
 
 
-def _render(template: str, config: Config, **values: Any) -> str:
+def render(template: str, config: Config, **values: Any) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(shipped("slurm_templates")),
         undefined=jinja2.StrictUndefined,

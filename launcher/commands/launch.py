@@ -7,7 +7,7 @@ import shutil
 import sys
 from typing import TextIO
 
-from launcher.backends import slurm
+from launcher.backends import partitions, slurm
 from launcher.backends.script import render_script
 from launcher.commands.reporting import command_for, print_json, print_result
 from launcher.config.compose import Composed, compose
@@ -69,7 +69,7 @@ def _check_place(composed: Composed) -> None:
 
 
 def _check(asked: Config, *, may_download: bool) -> tuple[Request, RunFolder]:
-    live = slurm.query_partitions() if asked.cluster.scheduler == "slurm" else None
+    live = partitions.query_partitions() if asked.cluster.scheduler == "slurm" else None
     request = make_request(resolve_resources(asked, live), may_download=may_download)
     run = freeze.locate(request)
     # A run that needs no start is not planned: here, it may itself be what fills the memory.

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from typing import Any
 
-from launcher.backends import slurm
+from launcher.backends import partitions
 from launcher.commands.reporting import print_json
 from launcher.config.compose import compose
 from launcher.config.units import format_bytes
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     asked = compose(args.settings, default_job="finetune").config
-    live = slurm.query_partitions_of(asked.cluster)
+    live = partitions.query_partitions_of(asked.cluster)
     request = make_unchecked_request(resolve_resources(asked, live), may_download=False)
     if not (options := gather_options(request, asked, live)):
         raise RequestError(

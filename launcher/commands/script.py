@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import sys
 
-from launcher.backends import slurm
+from launcher.backends import partitions
 from launcher.backends.script import render_portable_script
 from launcher.config.compose import compose
 from launcher.config.schema import Config
@@ -25,7 +25,7 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError("A script is written for a cluster: name one, as in +cluster=carbono.")
     if config.debug:
         raise RequestError("debug=true runs in this process, not from a script: drop it.")
-    asked, live = with_job_defaults(config), slurm.query_partitions_of(config.cluster)
+    asked, live = with_job_defaults(config), partitions.query_partitions_of(config.cluster)
     config = resolve_resources(asked, live)
     try:
         request = plan_request(make_request(config, may_download=False), asked, live)

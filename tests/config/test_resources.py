@@ -3,7 +3,7 @@ import functools
 
 import pytest
 
-from launcher.backends.slurm import parse_partitions
+from launcher.backends.partitions import parse_partitions
 from launcher.config.compose import compose
 from launcher.config.site import Partition
 from launcher.errors import RequestError
