@@ -1,0 +1,84 @@
+"""`retorta show`: all that it takes to repeat a run or to cite it."""
+
+import argparse
+import datetime
+import shlex
+import shutil
+from collections.abc import Iterable
+from typing import Any
+
+from launcher.commands.reporting import print_json
+from launcher.commands.selection import add_run_arguments, select_runs
+from launcher.errors import RequestError
+from launcher.results.history import History, format_figure, format_setting, read_histories
+from launcher.results.tables import format_table, printable
+from launcher.results.usage import read_usage, sufficient_request, usage_rows
+
+EXAMPLES = """\
+  retorta show                       the newest run
+  retorta show teacher
+  retorta show teacher --json | jq .config.train
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, "runs or sweeps, by default the newest run")
+    parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each run")
+
+
+def main(args: argparse.Namespace) -> int:
+    runs, were_named = select_runs(args.runs)
+    if not runs:
+        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
+    histories = read_histories(runs if were_named else runs[-1:])
+    if args.json:
+        for history in histories:
+            print_json(_as_json(history))
+    else:
+        print("\n\n".join(map(_as_text, histories)))
+    return 0
+
+
+def _as_json(history: History) -> dict[str, Any]:
+    usage = read_usage(history.run)
+    return {
+        "name": history.name,
+        "path": history.status.path,
+        "state": history.status.state,
+        "created": history.manifest["created"],
+        "config": history.config,
+        "versions": history.versions,
+        "inputs": history.inputs,
+        "metrics": history.status.metrics,
+        "usage": usage and vars(usage) | {"would_do": sufficient_request(history.run, usage)},
+    }
+
+
+def _as_text(history: History) -> str:
+    created = datetime.datetime.fromtimestamp(history.manifest["created"])
+    status = history.status
+    state = f"{status.state}: {status.cause}" if status.cause else status.state
+    sections: dict[str, Iterable[tuple[str, ...]]] = {
+        f"Run {history.name}": [("state", state), ("created", f"{created:%Y-%m-%d %H:%M}"), ("folder", status.path)],
+        "Config": _config_rows(history),
+        "Inputs": history.inputs.items(),
+        "Versions": history.versions.items(),
+        "Figures": [(name, format_figure(value)) for name, value in history.figures.items()],
+        "Resources": usage_rows(history.run).items(),
+    }
+    return "\n\n".join(
+        f"{printable(title)}\n{format_table([['', *row] for row in rows])}" for title, rows in sections.items() if rows
+    )
+
+
+def _config_rows(history: History) -> list[tuple[str]]:
+    """By section, on as few lines as the terminal allows."""
+    width = max(shutil.get_terminal_size((120, 0)).columns - 2, 40)
+    lines: dict[str, list[str]] = {}
+    for key, value in history.settings.items():
+        word = f"{key}={shlex.quote(format_setting(value))}"
+        section = lines.setdefault(key.rpartition(".")[0], [""])
+        if section[-1] and len(section[-1]) + len(word) >= width:
+            section.append("")
+        section[-1] += f" {word}" if section[-1] else word
+    return [(line,) for section in lines.values() for line in section]

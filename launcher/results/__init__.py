@@ -1,0 +1,1 @@
+"""What runs leave behind, made fit to look at: comparisons, reports, use of resources and cleaning up."""

@@ -1,0 +1,112 @@
+"""A run as `show`, `compare` and `report` see it: its settings, its inputs, its figures and their course."""
+
+import dataclasses
+import functools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import Status, read_statuses
+
+Event = dict[str, Any]
+_NOT_FIGURES = ("time", "attempt", "step")
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    run: RunFolder
+    status: Status
+
+    @property
+    def name(self) -> str:
+        return self.run.name
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """As it was stored: a run of another release may have keys that this one lacks."""
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        return dict(yaml.load(self.run.config_file.read_text(encoding="utf-8"), loader))
+
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        return dict(_flatten(self.config))
+
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any]:
+        return self.run.manifest()
+
+    @functools.cached_property
+    def events(self) -> list[Event]:
+        return self.run.events()
+
+    def all(self, kind: str, **fields: Any) -> list[Event]:
+        return [e for e in self.events if e["event"] == kind and all(e.get(k) == v for k, v in fields.items())]
+
+    def last(self, kind: str, **fields: Any) -> Event:
+        """Empty if there is none."""
+        return next(reversed(self.all(kind, **fields)), {})
+
+    @functools.cached_property
+    def figures(self) -> dict[str, float]:
+        """What the job reported, over its last evaluation of each split."""
+        evaluated = {
+            f"{event.get('split', 'valid')}_{name}": value
+            for event in self.all("eval")
+            for name, value in event.items()
+            if name not in _NOT_FIGURES
+        }
+        return {name: value for name, value in (evaluated | self.status.metrics).items() if is_number(value)}
+
+    def course(self, kind: str, figure: str, **fields: Any) -> list[tuple[float, float]]:
+        """By step. Of steps that were done twice, the later counts."""
+        events = (e for e in self.all(kind, **fields) if is_number(e.get("step")) and is_number(e.get(figure)))
+        return sorted({event["step"]: event[figure] for event in events}.items())
+
+    def latest_attempt_of(self, *kinds: str) -> list[Event]:
+        """For what each attempt tells anew, such as the refit's rounds."""
+        found = [event for event in self.events if event["event"] in kinds]
+        return [event for event in found if event.get("attempt") == found[-1].get("attempt")]
+
+    @property
+    def versions(self) -> dict[str, str]:
+        environment = self.last("environment")
+        python = {"python": environment["python"]} if "python" in environment else {}
+        return {"retorta": self.manifest["retorta"], **python, **environment.get("packages", {})}
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """Revisions of models and hashes of data. The job's hash is of a whole file, the submission's may not be."""
+        code = {key: value for key, value in self.manifest["identity"].items() if key == "code"}
+        return {**self.manifest["inputs"], **self.last("data").get("hashes", {}), **code}
+
+
+def read_histories(runs: Sequence[RunFolder]) -> list[History]:
+    runs = list(dict.fromkeys(runs))
+    return [History(run, status) for run, status in zip(runs, read_statuses(runs), strict=True)]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def format_setting(value: Any) -> str:
+    """As it would be typed after `key=`."""
+    if isinstance(value, list):
+        return f"[{','.join(map(format_setting, value))}]"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def format_figure(value: float) -> str:
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:#.5g}".rstrip(".")
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
