@@ -1,5 +1,5 @@
-# What a job needs on Carbono. Retorta itself is not listed: each run carries its own frozen copy.
-#   conda env create --file envs/basetorch.yml
+# torch for CUDA 12, which needs driver 525 and glibc 2.28: `retorta env basetorch` builds it, without a GPU.
+# Retorta itself is not listed: each run carries its own frozen copy.
 name: basetorch
 channels:
   - conda-forge

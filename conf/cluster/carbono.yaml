@@ -21,6 +21,10 @@ modules:
   - cuda/12.2-gcc-12.2.0-cexgeyz
 conda_init: eval "$(conda shell.bash hook)"
 
+# For `--remote`. On campus, `cluster.gate=null` goes straight to the login node.
+login: carbono.ufabc.int.br
+gate: hpc.ufabc.edu.br
+
 default_env: basetorch
 default_cpus: 8
 default_mem: 24G

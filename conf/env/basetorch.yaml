@@ -1,3 +1,3 @@
-# Carbono's usual conda environment.
+# torch for CUDA 12, and Carbono's default. Its packages are in envs/basetorch.yml.
 conda: basetorch
 file: basetorch.yml

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 import huggingface_hub as hub
-from huggingface_hub import errors
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]  # its `__all__` is computed
+from huggingface_hub import constants, errors
 
 from jobs.data.filenames import data_files, files_of_split, split_named_in
-from launcher.api import MissingInput, RequestError
+from jobs.hub import downloads
+from launcher.api import RequestError
 
 _ADDRESS = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+))?(/(?P<path>.*))?")
 
@@ -22,38 +22,30 @@ def fetch_files(source: str, key: str) -> list[Path]:
         raise RequestError(f"{key}={source} is not a data set's address: write hf://datasets/OWNER/NAME/FILE.")
     repo, revision = address["repo"], unquote(address["revision"] or "main")
 
-    def download(names: list[str], *, cached_only: bool) -> list[Path]:
-        chosen = _choose(names, (address["path"] or "").strip("/"), source, key)
-        folder = hub.snapshot_download(
-            repo,
-            repo_type="dataset",
-            revision=revision,
-            allow_patterns=[glob.escape(name) for name in chosen],
-            local_files_only=cached_only,
-        )
-        return [Path(folder, name) for name in chosen]
-
-    try:
+    path, label = (address["path"] or "").strip("/"), f"{key}={source}"
+    with downloads.explained(repo, "dataset", revision, label):
         try:
             cached = hub.get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
-            return download([file.path for file in cached], cached_only=True)
+            chosen = _choose([file.path for file in cached], path, source, key)
+            patterns = [glob.escape(name) for name in chosen]
+            folder = Path(
+                hub.snapshot_download(
+                    repo, repo_type="dataset", revision=revision, allow_patterns=patterns, local_files_only=True
+                )
+            )
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
             names = hub.HfApi().list_repo_files(repo, repo_type="dataset", revision=revision)
-            return download(names, cached_only=False)
-    except errors.GatedRepoError:
-        raise RequestError(f"{key}={source} is gated: accept its terms on the hub, then run `hf auth login`.") from None
-    except errors.RevisionNotFoundError:
-        raise RequestError(f"{key}={source}: the data set has no revision {revision}; check it.") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise MissingInput(
-            f"{key}={source} does not exist, here or on the hub: check the name, "
-            "or run `hf auth login` if the data set is private."
-        ) from None
-    except (OSError, httpx.HTTPError) as error:
-        raise MissingInput(
-            f"{key}={source} is not on this machine, and downloading it failed ({type(error).__name__}): "
-            "check the name, and try where the hub can be reached."
-        ) from None
+            chosen = _choose(names, path, source, key)
+            folder = downloads.download(repo, "dataset", revision, [glob.escape(name) for name in chosen], label)
+    return [folder / name for name in chosen]
+
+
+def pinned_address(source: str, files: list[Path]) -> str:
+    """The source at the commit that `fetch_files` took, which a later download of its branch cannot move."""
+    address = _ADDRESS.fullmatch(source.removeprefix("hf://datasets/"))
+    assert address, "its files were fetched"
+    commit = files[0].relative_to(Path(constants.HF_HUB_CACHE).expanduser().resolve()).parts[2]
+    return f"hf://datasets/{address['repo']}@{commit}/{address['path'] or ''}".rstrip("/")
 
 
 def _choose(names: list[str], path: str, source: str, key: str) -> list[str]:

@@ -144,27 +144,17 @@ def _cached(name: str, revision: str | None) -> Path | None:
 
 
 def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from jobs.hub import downloads  # with the hub's client, which is slow to import
 
     def fetch(patterns: list[str], revision: str | None) -> Path:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        return downloads.download(name, "model", revision, patterns, f"{key}={name}", ignore="*/*")
 
-    try:
+    with downloads.explained(name, "model", revision, f"{key}={name}"):
         folder = fetch(_SMALL_FILES, revision)
         for pattern in ("*model*.safetensors", "pytorch_model*.bin") if weights else ():
             if not _has_weights(folder):
                 fetch([pattern], folder.name)
         return folder
-    except errors.GatedRepoError:
-        raise RequestError(f"{key}={name} is gated: accept its licence on the hub, then run `hf auth login`.") from None
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError):
-        raise MissingInput(f"{key}={name} is neither a folder nor a model on the hub: check it.") from None
-    except (OSError, errors.HfHubHTTPError) as error:
-        said = str(error.__cause__ or error).strip().partition("\n")[0][:120]
-        raise MissingInput(
-            f"{key}={name} is not a folder, is not cached and does not download ({said}): "
-            "check the name and the network."
-        ) from None
 
 
 def _has_weights(folder: Path) -> bool:

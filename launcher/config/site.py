@@ -1,9 +1,47 @@
 """The keys that describe a site: its cluster, partitions and environments."""
 
+import re
 from dataclasses import dataclass
 
 from launcher.config.fields import setting
 from launcher.config.units import parse_mib, parse_minutes
+from launcher.errors import RequestError
+
+_MAIL_TYPES = ("BEGIN", "END", "FAIL", "REQUEUE", "ALL", "TIME_LIMIT", "INVALID_DEPEND", "ARRAY_TASKS")
+# Options of sbatch that Retorta writes itself, by the key that sets them.
+_OWN_OPTIONS = {
+    "partition": "partition",
+    "nodes": "nodes",
+    "time": "time",
+    "job-name": "name",
+    "dependency": "after",
+    "array": "throttle",
+    **{option: f"cluster.{option.replace('-', '_')}" for option in ("account", "qos", "constraint", "mail-user")},
+    "mail-type": "cluster.mail_type",
+    **dict.fromkeys(("ntasks", "ntasks-per-node"), "ranks"),
+    **dict.fromkeys(("cpus-per-task", "cpus-per-gpu"), "cpus"),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), "mem"),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), "gpus"),
+    **dict.fromkeys(("output", "error", "open-mode"), "runs_dir"),
+    **dict.fromkeys(("signal", "requeue", "no-requeue"), "job.resumable"),
+}
+
+
+def _parse_directive(text: str, key: str) -> None:
+    if not (option := re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", text)):
+        raise RequestError(f"{key} has {text!r}: write each as --option or --option=value, without #SBATCH.")
+    if own := "gpus" if re.match(r"--gres=(.*,)?gpu\b", text) else _OWN_OPTIONS.get(option[1]):
+        raise RequestError(f"{key} has --{option[1]}, which Retorta writes itself: remove it, and set {own}.")
+
+
+def _parse_host(text: str, key: str) -> None:
+    if not re.fullmatch(r"(\w[\w.@-]*@)?\w[\w.-]*(:\d+)?", text, re.ASCII):
+        raise RequestError(f"{key}={text} is not a host: write HOST, USER@HOST or USER@HOST:PORT.")
+
+
+def _parse_user(text: str, key: str) -> None:
+    if not re.fullmatch(r"\w[\w.@-]*", text, re.ASCII):
+        raise RequestError(f"{key}={text} is not a user name: give the one that you log in with.")
 
 
 @dataclass
@@ -24,10 +62,22 @@ class Cluster:
     name: str = setting("local", "Name of the cluster; by default that of its file.")
     scheduler: str = setting("slurm", "Where jobs run.", choices=("slurm", "local"))
     partitions: dict[str, Partition] = setting({}, "The partitions that `partition=auto` chooses from.")
-    modules: list[str] = setting([], "Modules loaded before a conda environment or venv is activated.")
-    conda_init: str = setting('eval "$(conda shell.bash hook)"', "Shell line that defines `conda activate`.")
     account: str | None = setting(None, "Slurm account to charge.")
     qos: str | None = setting(None, "Slurm quality of service.")
+    constraint: str | None = setting(None, "Features that a node must have, as in `a100|h100`.")
+    gpu_flag: str = setting("gres", "The option that asks for GPUs.", choices=("gres", "gpus-per-node", "gpus"))
+    gpu_type: str | None = setting(None, "Slurm's name of the GPU to ask for, as in `a30`; by default any.")
+    mail_user: str | None = setting(None, "Address to which Slurm sends mail.")
+    mail_type: list[str] = setting(["END", "FAIL"], "When it does, if there is an address.", choices=_MAIL_TYPES)
+    directives: list[str] = setting([], "More options for sbatch, as in `--tmp=20G`.", parse=_parse_directive)
+    setup: list[str] = setting([], "Shell lines that run before the modules are loaded.")
+    modules: list[str] = setting([], "Modules loaded before a conda environment or venv is activated.")
+    conda_init: str | None = setting(None, "Shell line that defines `conda activate`; by default it is looked for.")
+    template: str | None = setting(None, "Your own Jinja template of the sbatch scripts.", path="always")
+    login: str | None = setting(None, "The login node, for `--remote`.", parse=_parse_host)
+    gate: str | None = setting(None, "The host through which `--remote` reaches it.", parse=_parse_host)
+    user: str | None = setting(None, "Your name on both; by default what your ssh config says.", parse=_parse_user)
+    remote_dir: str | None = setting(None, "Where `--remote` works; by default `~/retorta-work/THIS_FOLDER`.")
     default_env: str = setting("current", "The environment, unless `env=` names another.")
     default_cpus: int = setting(4, "What `cpus=auto` asks for, for each rank.", at_least=1)
     default_mem: str = setting("16G", "What `mem=auto` asks for, if the job cannot tell.", parse=parse_mib)

@@ -2,10 +2,12 @@
 
 import dataclasses
 
+from launcher.backends.partitions import LivePartition
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import RequestError, suggest
+from launcher.submission.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
 
 
 def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_mem: str | None = None) -> Config:
@@ -17,28 +19,29 @@ def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_
     candidates = _candidates(config, live)
     gpus = config.gpus
     if gpus is None:
-        has_gpus = not candidates or any(partition.gpus_per_node for partition in candidates.values())
+        is_undescribed = config.partition == "auto" and not config.cluster.partitions
+        has_gpus = is_undescribed or any(partition.gpus_per_node for partition in candidates.values())
         gpus = int(config.device == "cuda" or (config.device == "auto" and has_gpus))
     config = dataclasses.replace(config, gpus=gpus)
     if config.partition == "auto":
         # A job without GPUs stays off the GPU nodes, where there are others.
         alike = {name: p for name, p in candidates.items() if bool(p.gpus_per_node) == bool(gpus)} or candidates
         candidates = {name: p for name, p in alike.items() if not _shortfall(config, name, p)} or alike
-    for name, partition in candidates.items():
-        if shortfall := _shortfall(config, name, partition):
-            raise RequestError(shortfall)
+    _refuse_shortfalls(config, candidates)
 
-    cluster, limits = config.cluster, candidates.values()
-    cpus = min([cluster.default_cpus, *(p.cpus_per_node // config.ranks_per_node for p in limits if p.cpus_per_node)])
-    mib = min(map(parse_mib, [needed_mem or cluster.default_mem, *(p.mem_per_node for p in limits if p.mem_per_node)]))
-    minutes = min(map(parse_minutes, [cluster.default_time, *(p.max_time for p in limits if p.max_time)]))
-    return dataclasses.replace(
+    cluster = config.cluster
+    bounds = [bound for name, p in candidates.items() for bound in _sizes(config, p) + bounds_of(config, name, p)]
+    mib = within(bounds, "mem", parse_mib(needed_mem or cluster.default_mem))
+    minutes = within(bounds, "time", parse_minutes(cluster.default_time))
+    config = dataclasses.replace(
         config,
         partition=",".join(candidates) or "auto",
-        cpus=config.cpus or cpus,
+        cpus=config.cpus or within(bounds, "cpus", cluster.default_cpus),
         mem=format_mib(mib if config.mem == "auto" else parse_mib(config.mem)),
         time=format_minutes(minutes if config.time == "auto" else parse_minutes(config.time)),
     )
+    _refuse_shortfalls(config, candidates)  # the partitions' limits may leave no value for an `auto`
+    return config
 
 
 def describe_resources(config: Config) -> str:
@@ -54,7 +57,7 @@ def describe_resources(config: Config) -> str:
 
 def known_partitions(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
     described = config.cluster.partitions
-    return described if live is None else {n: _tighter(p, described.get(n)) for n, p in live.items()}
+    return described if live is None else {name: _merged(config, name, partition) for name, partition in live.items()}
 
 
 def _check_local(config: Config) -> Config:
@@ -72,7 +75,10 @@ def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, 
                 f"This Slurm has none of {config.cluster.name}'s partitions ({', '.join(described)}): "
                 f"describe yours ({', '.join(known)}) in conf/cluster/NAME.yaml."
             )
-        return {name: known[name] for name in described if name in known}
+        default = [
+            name for name, p in known.items() if isinstance(p, LivePartition) and p.rules.get("Default") == "YES"
+        ]
+        return {name: known[name] for name in described or default if name in known}
     names = [name.strip() for name in config.partition.split(",")]
     for name in names:
         if name not in known and (known or not name):
@@ -80,13 +86,37 @@ def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, 
     return {name: known.get(name, Partition(gpus_per_node=config.gpus or 1)) for name in names}
 
 
-def _tighter(live: Partition, described: Partition | None) -> Partition:
-    """Slurm's figures, except that a file knows what sinfo does not show: the GPU's memory, a QOS's limit."""
-    if described is None:
-        return live
-    times = [time for time in (live.max_time, described.max_time) if time]
+def _merged(config: Config, name: str, live: Partition) -> Partition:
+    """Slurm's figures, with what it does not know of the GPUs, and the file's time limit if that is tighter."""
+    described = config.cluster.partitions.get(name, Partition())
+    is_lifted = has_qos_flag(config.cluster, name, live, "PartitionTimeLimit")
+    times = [time for time in (None if is_lifted else live.max_time, described.max_time) if time]
+    measured = live.measured if isinstance(live, LivePartition) else None
+    known = measured if measured and measured.replaces == described.gpu_memory else described
     max_time = min(times, key=parse_minutes, default=None)
-    return dataclasses.replace(live, gpu=described.gpu, gpu_memory=described.gpu_memory, max_time=max_time)
+    return dataclasses.replace(live, gpu=known.gpu, gpu_memory=known.gpu_memory, max_time=max_time)
+
+
+def _sizes(config: Config, partition: Partition) -> list[Bound]:
+    """What an `auto` may take, so that enough nodes of the partition can give all of it at once."""
+    cpus, mib = partition.cpus_per_node, partition.mem_per_node and parse_mib(partition.mem_per_node)
+    if isinstance(partition, LivePartition):
+        kinds = sorted(suitable_nodes(config, partition), key=lambda kind: -(kind.mib or 0))
+        nodes = [kind for kind in kinds for _ in range(kind.count)]
+        if largest := nodes[: config.nodes]:
+            cpus, mib = min(kind.cpus for kind in largest), largest[-1].mib
+    sizes = {
+        "cpus": cpus and cpus // config.ranks_per_node,
+        "mem": mib,
+        "time": partition.max_time and parse_minutes(partition.max_time),
+    }
+    return [Bound(key, size, is_least=False, source="") for key, size in sizes.items() if size]
+
+
+def _refuse_shortfalls(config: Config, partitions: dict[str, Partition]) -> None:
+    for name, partition in partitions.items():
+        if shortfall := _shortfall(config, name, partition):
+            raise RequestError(shortfall)
 
 
 def _shortfall(config: Config, name: str, partition: Partition) -> str | None:
@@ -106,4 +136,4 @@ def _shortfall(config: Config, name: str, partition: Partition) -> str | None:
         if asked is not None and most is not None and measure(str(asked)) > measure(str(most)):
             fix = f"ask for {key}={most} or less" if most else "choose a partition that has some"
             return f"{key}={asked} is more than the partition {name} has, which is {most} {scope}: {fix}."
-    return None
+    return find_obstacle(config, name, partition)

@@ -10,10 +10,10 @@ from launcher.errors import RequestError
 from launcher.submission.resources import known_partitions, resolve_resources
 
 LIVE = parse_partitions(
-    "metano|2-00:00:00|2|64|128000|gpu:a30:2(S:0-1)\n"
-    "metano|2-00:00:00|1|32|64000|gpu:a30:2,gpu:a100:2,shard:8\n"
-    "etileno|6:00:00|1|16|16000|gpu:a40:2\n"
-    "grafeno|infinite|9|16+|1|(null)\n"
+    "metano|2-00:00:00|2|64|128000|gpu:a30:2(S:0-1)|(null)\n"
+    "metano|2-00:00:00|1|32|64000|gpu:a30:2,gpu:a100:2,shard:8|(null)\n"
+    "etileno|6:00:00|1|16|16000|gpu:a40:2|(null)\n"
+    "grafeno|infinite|9|16+|1|(null)|(null)\n"
 )
 
 
@@ -27,8 +27,8 @@ def resolved(live=LIVE, **settings):
 
 
 def test_a_partition_gets_the_largest_of_its_nodes():
-    assert LIVE["metano"] == Partition(None, None, 4, 64, "125G", 3, "2d")
-    assert LIVE["grafeno"] == Partition(None, None, 0, 16, None, 9, None)
+    assert dataclasses.astuple(LIVE["metano"])[:7] == (None, None, 4, 64, "125G", 3, "2d")
+    assert dataclasses.astuple(LIVE["grafeno"])[:7] == (None, None, 0, 16, None, 9, None)
 
 
 def test_auto_asks_every_gpu_partition_for_what_all_of_them_have():

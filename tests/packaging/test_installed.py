@@ -59,7 +59,10 @@ def test_both_commands_run_the_main_job(origin, tmp_path_factory, retorta, model
         assert "conda activate basetorch" in retorta("script", "+cluster=carbono", "job=gpucheck").stdout
 
 
-def test_basetorch_has_every_dependency():
+@pytest.mark.parametrize(
+    ("name", "torch"), [("basetorch", {"torch==2.10.*"}), ("torch-cuda13", {"torch==2.13.*"}), ("torch-cpu", set())]
+)
+def test_each_environment_has_every_dependency(name, torch):
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    listed = yaml.safe_load((ROOT / "envs/basetorch.yml").read_text())["dependencies"][-1]["pip"]
-    assert set(required) ^ set(listed) == {"torch>=2.10", "torch==2.10.*"}
+    listed = yaml.safe_load((ROOT / f"envs/{name}.yml").read_text())["dependencies"][-1]["pip"]
+    assert set(required) ^ set(listed) == {"torch>=2.10", *torch}

@@ -96,7 +96,7 @@ def test_an_unusable_gpu_ends_the_job_and_never_falls_back_to_the_cpu(cluster, m
         ("mem=64G", "mem=32000M or less"),
         ("partition=metan", "did you mean metano?"),
         ("runs_dir=a\\b", "backslash"),
-        ("env=basetorch", "conda env create"),
+        ("env=torch-cpu", "conda"),
         ("env=./absent", "does not activate"),
     ],
 )
@@ -108,11 +108,7 @@ def test_a_wrong_request_is_never_queued(cluster, word, said):
 
 def test_slurms_own_refusal_is_one_sentence_and_leaves_no_run(cluster):
     cluster.write("conf/cluster/site.yaml", "partitions: {grafeno: {}}")
-    cluster.call("scontrol", "update", "PartitionName=grafeno", "State=INACTIVE")
-    try:
-        assert "Slurm refused" in cluster.refuses("cluster=site", "job=count")
-    finally:
-        cluster.call("scontrol", "update", "PartitionName=grafeno", "State=UP")
+    assert "Slurm refused" in cluster.refuses("cluster=site", "job=count", "cluster.directives=[--reservation=none]")
 
 
 def test_the_login_node_does_not_train_unless_told_to(cluster):

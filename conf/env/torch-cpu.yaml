@@ -1,0 +1,3 @@
+# torch for the CPU. Its packages are in envs/torch-cpu.yml.
+conda: torch-cpu
+file: torch-cpu.yml

@@ -1,0 +1,27 @@
+# torch for CUDA 13, which needs driver 580: `retorta env torch-cuda13` builds it, without a GPU.
+name: torch-cuda13
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pip
+  - pip:
+      - torch==2.13.*
+      - bitsandbytes>=0.50
+      - huggingface_hub>=2.8
+      - hydra-core>=1.3.8,<1.4
+      - jinja2>=3.1
+      - numpy>=2
+      - nvidia-ml-py>=12.535
+      - omegaconf>=2.3,<2.4
+      - openpyxl>=3.1,<4
+      - peft>=0.22
+      - psutil>=6
+      - pyarrow>=20
+      - pyyaml>=6
+      - rich>=13.7
+      - safetensors>=0.6
+      - submitit==1.5.4
+      - tokenizers>=0.23
+      - transformers>=5.27,<6

@@ -1,0 +1,1 @@
+"""Downloading from the Hugging Face hub, on the login node, so that a job needs no network."""

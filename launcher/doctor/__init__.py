@@ -1,0 +1,1 @@
+"""Checking a cluster, from its login node to its GPUs."""

@@ -1,0 +1,1 @@
+"""The conda environments that jobs run in: their files, building them, and looking into them."""

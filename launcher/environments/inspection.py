@@ -1,0 +1,123 @@
+"""Looking into an environment from the login node, with the very lines that a job's script will run."""
+
+import dataclasses
+import difflib
+import json
+import re
+import subprocess
+from collections.abc import Iterable
+
+from launcher.backends.script import job_python, render_activation, shell_word
+from launcher.config.schema import Config
+from launcher.environments.files import BUILD_SCRIPT, environment_files, file_of
+from launcher.errors import RequestError
+from launcher.locations import shipped
+
+IMPORT_NAMES = {"pyyaml": "yaml", "nvidia-ml-py": "pynvml"}
+_TIMEOUT_S = 120
+# It may meet any Python 3, and imports no package: torch would take seconds.
+_PROBE = """\
+import importlib.util, json, os, sys
+def version(package, module):
+    if not importlib.util.find_spec(module):
+        return None
+    try:
+        return importlib.import_module("importlib.metadata").version(package)
+    except Exception:
+        return ""
+packages = {package: version(package, module) for package, module in json.loads(sys.argv[1]).items()}
+caches = {name: os.environ.get(name) for name in ("HF_HUB_CACHE", "HF_HOME")}
+print("\\nprobe:", json.dumps([sys.prefix, sys.version_info[:2], packages, caches]))
+"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    prefix: str
+    python: list[int]
+    packages: dict[str, str | None]
+    """Versions: None if a package is missing, and empty if it does not tell."""
+    hub_variables: dict[str, str | None]
+
+
+def inspect_environment(config: Config, packages: Iterable[str]) -> Contents:
+    modules = json.dumps({package: IMPORT_NAMES.get(package, package) for package in packages})
+    probe = " ".join(map(shell_word, (job_python(config), "-c", _PROBE, modules)))
+    answer = run_bash(f"{render_activation(config)}\ncd / && {probe}")
+    if found := re.search(r"^probe: (.*)$", answer.stdout, re.MULTILINE):
+        return Contents(*json.loads(found[1]))
+    raise RequestError(_explain(config, answer.stderr))
+
+
+def load_modules(config: Config) -> None:
+    """Raise the error that names the nearest modules, if one does not load."""
+    answer = run_bash(render_activation(config, activate=False) + "\ntrue")
+    if answer.returncode:
+        raise RequestError(_explain(config, answer.stderr))
+
+
+def run_bash(script: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["bash", "-c", script], capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S,
+            stdin=subprocess.DEVNULL,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        raise RequestError(f"Modules and conda took over {_TIMEOUT_S} s: skip them with env.check=false.") from None
+
+
+def available_modules(setup: Iterable[str] = ()) -> list[str]:
+    lines = [(shipped("slurm_templates") / "find_modules.sh").read_text(), *setup]
+    listing = run_bash("\n".join([*lines, "type module &>/dev/null && module -t avail 2>&1"])).stdout
+    names = (re.sub(r"\s*[(<].*", "", line.strip()) for line in listing.splitlines())
+    return [name for name in names if name and not name.endswith((":", "/")) and " " not in name]
+
+
+def nearest_modules(wanted: str, available: list[str]) -> list[str]:
+    """Other builds of the same program first: a site's hashes and versions change."""
+    same = [name for name in available if name.partition("/")[0].lower() == wanted.partition("/")[0].lower()]
+    by_program = {name.partition("/")[0]: name for name in available}
+    alike = [by_program[name] for name in difflib.get_close_matches(wanted.partition("/")[0], by_program)]
+    return difflib.get_close_matches(wanted, same, cutoff=0) or alike
+
+
+def env_command(config: Config) -> str:
+    """The command that builds this config's environment."""
+    cluster = "" if config.cluster.name == "local" else f" +cluster={config.cluster.name}"
+    file = file_of(config.env)
+    name = file.stem if file else config.env.conda
+    prefix = f" env.conda={shell_word(config.env.conda or '')}" if name != config.env.conda else ""
+    return f"retorta env {name}{cluster}{prefix}"
+
+
+def _explain(config: Config, stderr: str) -> str:
+    said = stderr.strip().rpartition("\n")[2].removeprefix("retorta: ")
+    if module := re.match(r"The module (.*) does not load", said):
+        where = "env.modules" if module[1] in config.env.modules else f"conf/cluster/{config.cluster.name}.yaml"
+        available = available_modules(config.cluster.setup)
+        if module[1] in available:
+            return f"The module {module[1]} does not load: `module load` tells why; then mend {where}."
+        if nearest := nearest_modules(module[1], available):
+            return f"There is no module {module[1]}: in {where}, replace it with {' or '.join(nearest)}."
+        return f"There is no module {module[1]}, nor one like it in `module avail`: remove it from {where}."
+    if said.startswith("The conda environment") and "conda: command not found" in stderr:
+        return "No conda, mamba or micromamba is found: add its module to cluster.modules, or use env=current."
+    if said.startswith("The conda environment") and file_of(config.env):
+        state = "is not finished" if "not finished" in said else "does not exist"
+        return f"The conda environment {config.env.conda} {state}: `{env_command(config)}` builds it."
+    if said.startswith("The conda environment") and (nearest := _nearest_environments(config)):
+        return f"There is no conda environment {config.env.conda}: did you mean env={nearest[0]}?"
+    return said or f"The environment {config.env.conda or config.env.venv} has no python: choose another with env=."
+
+
+def conda_environments(config: Config) -> list[str]:
+    """The prefixes that conda finds by name."""
+    build = shell_word(str(BUILD_SCRIPT))
+    listing = 'environment_folders | while IFS= read -r folder; do printf "prefix: %s\\n" "$folder"/*/conda-meta; done'
+    answer = run_bash(f"{render_activation(config, activate=False)}\nsource {build}\n{listing}")
+    return [prefix for prefix in re.findall(r"^prefix: (.*)/conda-meta$", answer.stdout, re.M) if prefix[-1] != "*"]
+
+
+def _nearest_environments(config: Config) -> list[str]:
+    names = {prefix.rpartition("/")[2] for prefix in conda_environments(config)} | set(environment_files())
+    return difflib.get_close_matches(config.env.conda or "", names - {config.env.conda or ""})
