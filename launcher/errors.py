@@ -16,6 +16,10 @@ class JobError(Exception):
     """A job cannot go on, for a cause that needs no traceback."""
 
 
+class Transient(JobError):
+    """A job cannot go on, but another attempt may well do better."""
+
+
 class Stopped(Exception):
     """Raised by a job that was asked to stop, once it has saved what it needs to resume."""
 

@@ -64,7 +64,9 @@ class Retorta:
     def __init__(self, folder, variables=None):
         self.folder = folder
         self.command = [sys.executable, "-m", "launcher"]
-        self.environment = os.environ | {"PYTHONPATH": str(ROOT)} | (variables or {})
+        self.environment = (
+            os.environ | {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(folder / ".state")} | (variables or {})
+        )
 
     def __call__(self, *words, expect=0):
         result = self.call(*self.command, *words)

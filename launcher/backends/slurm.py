@@ -5,11 +5,12 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 _TIMEOUT_S = 20
 _CONF_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+_RESHAPING = re.compile("SQUEUE_|SINFO_|SACCT_|SCANCEL_|SLURM_TIME_FORMAT")  # these filter or reformat an answer
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _RUNNING = {
     "RUNNING",
@@ -27,6 +28,7 @@ _RUNNING = {
 class JobState:
     state: str
     reason: str | None = None
+    expected_start: str | None = None
 
     @property
     def is_waiting(self) -> bool:
@@ -39,6 +41,12 @@ class JobState:
 
 UNREACHABLE = JobState("UNREACHABLE")
 FORGOTTEN = JobState("no longer known to Slurm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Queue:
+    jobs: dict[str, JobState] = dataclasses.field(default_factory=dict)
+    live_by_script: dict[Path, set[str]] = dataclasses.field(default_factory=dict)
 
 
 def is_configured() -> bool:
@@ -58,8 +66,7 @@ def on_compute_node() -> bool:
 
 def call(*command: str) -> subprocess.CompletedProcess[str]:
     """Run a Slurm tool. One that is missing or hangs fails like any other."""
-    # Such variables would filter the answer or change its format.
-    environment = {k: v for k, v in os.environ.items() if not re.match("SQUEUE_|SINFO_|SACCT_|SCANCEL_", k)}
+    environment = {k: v for k, v in os.environ.items() if not _RESHAPING.match(k)}
     try:
         return subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S, env=environment
@@ -68,35 +75,56 @@ def call(*command: str) -> subprocess.CompletedProcess[str]:
         return subprocess.CompletedProcess(command, 1, "", str(error))
 
 
-def query_jobs(job_ids: Sequence[str]) -> dict[str, JobState]:
-    """One `squeue`, and one `sacct` for the jobs that have left the queue. Empty if Slurm does not answer."""
-    if not job_ids or not is_configured():
-        return {}
-    queue = call("squeue", "--noheader", "--states=all", f"--jobs={','.join(job_ids)}", "--format=%i|%T|%r")
-    if queue.returncode and "Invalid job id" not in queue.stderr:
-        return {}
-    jobs = {}
-    for line in queue.stdout.splitlines():
-        job_id, state, reason = line.split("|", 2)
-        jobs[job_id] = JobState(state, None if reason == "None" else reason)
-    if left := [job_id for job_id in job_ids if job_id not in jobs]:
-        jobs |= dict.fromkeys(left, FORGOTTEN)
-        history = call("sacct", "-nXP", f"--jobs={','.join(left)}", "--format=JobID,State")
-        for job_id, state in re.findall(r"^(\S+)\|(\w+)", history.stdout, re.MULTILINE):
-            if state not in _WAITING | _RUNNING:  # accounting can lag; the queue cannot
-                jobs[job_id] = JobState(state)
-    return jobs
+def is_unreachable(answer: subprocess.CompletedProcess[str]) -> bool:
+    return bool(re.search("Unable to contact|timed out|Connection refused|Zero Bytes", answer.stderr))
 
 
-def query_own_scripts() -> dict[Path, set[str]]:
-    """The ids of this user's live jobs, by the script that each was submitted with."""
+def query_queue(user_ids: Collection[int], job_ids: Sequence[str]) -> Queue:
+    """One `squeue`, and one `sacct` for those of `job_ids` that have left it. Empty if Slurm does not answer."""
     if not is_configured():
-        return {}
-    queue = call("squeue", "--noheader", "--me", "--states=PENDING,CONFIGURING,RUNNING", "--format=%i\t%Z\t%o")
-    scripts: dict[Path, set[str]] = {}
-    for job_id, folder, script in re.findall(r"^(\S+)\t(.*)\t(.*)$", queue.stdout, re.MULTILINE):
-        scripts.setdefault(Path(folder, script).resolve(), set()).add(job_id)
-    return scripts
+        return Queue()
+    users = ",".join(map(str, sorted({os.getuid(), *user_ids})))
+    fields = "%i\t%T\t%r\t%S\t%Z\t%o"
+    answer = call("squeue", "--noheader", "--all", "--array", "--states=all", f"--user={users}", f"--format={fields}")
+    if answer.returncode:
+        return Queue()
+    queue = parse_queue(answer.stdout)
+    if left := [job_id for job_id in job_ids if job_id not in queue.jobs]:
+        history = call("sacct", "-nXP", f"--jobs={','.join(left)}", "--format=JobID,State").stdout
+        queue.jobs.update({job_id: _final_state(job_id, history) for job_id in left})
+    return queue
+
+
+def parse_queue(text: str) -> Queue:
+    queue = Queue()
+    for job_id, state, reason, start, folder, script in re.findall(r"^(\S+)" + r"\t([^\t\n]*)" * 5, text, re.M):
+        expected = start if state == "PENDING" and start[:1].isdigit() else None
+        queue.jobs[job_id] = job = JobState(state, None if reason == "None" else reason, expected)
+        if script.endswith("job.sbatch") and (job.is_waiting or state in ("CONFIGURING", "RUNNING")):
+            queue.live_by_script.setdefault(Path(folder, script).resolve(), set()).add(job_id)
+    return queue
+
+
+def _final_state(job_id: str, history: str) -> JobState:
+    """The tasks of an array that never started share a line, as in `12_[3-9%4]`."""
+    for name in (re.escape(job_id), re.escape(job_id.partition("_")[0]) + r"_\[\S*"):
+        if found := re.search(rf"^{name}\|(\w+)", history, re.MULTILINE):
+            return FORGOTTEN if found[1] in _WAITING | _RUNNING else JobState(found[1])  # accounting can lag
+    return FORGOTTEN
+
+
+def query_nodes(partitions: str) -> set[str]:
+    only = [] if partitions == "auto" else [f"--partition={partitions}"]
+    return set(call("sinfo", "--noheader", "--Node", *only, "--format=%N").stdout.split())
+
+
+def query_address(node: str) -> str | None:
+    return next(iter(call("sinfo", "--noheader", "--all", f"--nodes={node}", "--format=%o").stdout.split()), None)
+
+
+def expand_nodes(nodes: str) -> list[str]:
+    """As in `metano[1-2],etileno1`."""
+    return call("scontrol", "show", "hostnames", nodes).stdout.split() if nodes else []
 
 
 def without_inherited_allocation(environment: Mapping[str, str]) -> dict[str, str]:

@@ -131,7 +131,7 @@ def _submit(request: Request, run: RunFolder, submission: Submission, *, is_new:
     from launcher.backends.submit import submit  # submitit takes 0.15 s to import
 
     try:
-        submission.slurm_job_id = submit(run.script_file)
+        submission.slurm_job_id = submit(run.script_file, request.config)
     except RequestError:
         if is_new:
             shutil.rmtree(run.path)

@@ -7,6 +7,11 @@ from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.runs.follow import follow, wait_for
 
+EXAMPLES = """\
+  retorta logs                         the newest run
+  retorta logs -f distill-1a2b3c4d     follow it, through its requeues and on all its ranks
+"""
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "the run, by default the newest")
@@ -18,7 +23,7 @@ def main(args: argparse.Namespace) -> int:
     if not runs:
         raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
     if were_named and len(runs) > 1:
-        raise RequestError("logs prints one run at a time: give one name.")
+        raise RequestError(f"logs prints one run at a time: give one name, such as {runs[0].name}.")
     run = runs[-1]
     if args.follow:
         wait_for(run)

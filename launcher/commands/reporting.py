@@ -25,6 +25,7 @@ def command_for(verb: str, run_path: Path) -> str:
 def print_result(status: Status) -> None:
     run = RunFolder(Path(status.path))
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
+    rows["expected"] = status.expected_start and f"to start at {status.expected_start.replace('T', ' ')}"
     if status.total_steps:
         rows["step"] = f"{status.step} of {status.total_steps}"
     rows |= _describe_metrics(status.metrics)
@@ -32,14 +33,12 @@ def print_result(status: Status) -> None:
     if status.is_live:
         rows["follow"] = command_for("logs -f", run.path)
     elif status.state != "completed" and not run.config().debug:
-        script = f", or sbatch {shlex.quote(str(run.script_file))}" if run.script_file.exists() else ""
-        rows["continue"] = f"repeat the command that started it{script}"
+        rows["continue"] = command_for("resume", run.path)
     elif run.model_dir.exists():
         rows["model"] = str(run.model_dir)
-    width = max(map(len, rows))
-    for label, text in rows.items():
-        if text:
-            print(f"{label:<{width}}  {text}")
+    shown = {label: text for label, text in rows.items() if text}
+    for label, text in shown.items():
+        print(f"{label:<{max(map(len, shown))}}  {text}")
 
 
 def _describe_metrics(metrics: dict[str, Any]) -> dict[str, str]:

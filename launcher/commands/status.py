@@ -1,14 +1,24 @@
-"""`retorta status`: a table of all runs, or the story of those that are named."""
+"""`retorta status`: a table of all runs, or the story of one."""
 
 import argparse
+import time
+from datetime import timedelta
 
 from launcher.commands.reporting import print_json, print_result
 from launcher.commands.selection import add_run_arguments, select_runs
+from launcher.runs.folder import Attempt
 from launcher.runs.status import Status, read_statuses
+
+EXAMPLES = """\
+  retorta status                       every run in ./runs
+  retorta status distill-1a2b3c4d      each attempt, why it ended, and what was done about it
+  retorta status my-sweep --json
+"""
+_NEXT = {"retried": "started it again", "requeued": "requeued it"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_arguments(parser, "runs to tell about, by default all")
+    add_run_arguments(parser, "runs or sweeps, by default all")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each run")
 
 
@@ -18,9 +28,8 @@ def main(args: argparse.Namespace) -> int:
     if args.json:
         for status in statuses:
             print_json(status)
-    elif were_named:
-        for status in statuses:
-            _print_story(status)
+    elif were_named and len(statuses) == 1:
+        _print_story(statuses[0])
     elif statuses:
         _print_table(statuses)
     else:
@@ -31,15 +40,37 @@ def main(args: argparse.Namespace) -> int:
 def _print_story(status: Status) -> None:
     print_result(status)
     for attempt in status.attempts:
-        ending = attempt.cause or attempt.outcome or "running"
-        print(f"  attempt {attempt.number} on {attempt.node}: {ending}")
+        began = time.strftime("%m-%d %H:%M", time.localtime(attempt.started))
+        took = f" for {_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
+        steps = "" if attempt.last_step is None else f", steps {attempt.first_step} to {attempt.last_step}"
+        print(f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}")
+
+
+def _describe_end(attempt: Attempt) -> str:
+    if attempt.cause is None:
+        return "It completed." if attempt.outcome else "It is running."
+    sentences = [attempt.cause]
+    if (lost := attempt.steps_lost) is not None:
+        sentences.append({0: "No step was lost.", 1: "1 step was lost."}.get(lost, f"{lost} steps were lost."))
+    again = f"went on as job {attempt.successor}" if attempt.successor else _NEXT.get(attempt.outcome or "")
+    if again:
+        sentences.append(f"Retorta {attempt.change} and {again}." if attempt.change else f"Retorta {again}.")
+    return " ".join(sentences)
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
 
 
 def _print_table(statuses: list[Status]) -> None:
-    rows = [["NAME", "STATE", "JOB", "STEP", "CAUSE"]]
+    rows = [["NAME", "STATE", "JOB", "STEP", "LOSS", "LEFT", "NOTE"]]
     for status in statuses:
         step = f"{status.step}/{status.total_steps}" if status.total_steps else "-"
-        rows.append([status.name, status.state, status.slurm_job_id or "-", step, status.cause or ""])
+        loss = "-" if status.loss is None else f"{status.loss:.4f}"
+        left = "-" if status.seconds_left is None else _duration(status.seconds_left)
+        start = f" Expected at {status.expected_start[5:16].replace('T', ' ')}." if status.expected_start else ""
+        note = " ".join(f"{status.cause or ''}{start}".split())
+        rows.append([status.name, status.state, status.slurm_job_id or "-", step, loss, left, note])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

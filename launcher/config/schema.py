@@ -89,9 +89,7 @@ class JobSettings:
 
     name: str = setting("", "The job's module in `jobs/`; by default the name of its YAML file.")
     fresh: bool = setting(False, "Start a new run every time, rather than find the earlier one.")
-    resumable: bool = setting(
-        True, "It can go on from where it stopped, so it is restarted.", affects_result=False
-    )
+    resumable: bool = setting(True, "It can go on from where it stopped, so it is restarted.", affects_result=False)
 
 
 @dataclass

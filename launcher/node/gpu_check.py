@@ -18,6 +18,15 @@ class GpuCheck:
     summary: str
     problem: str | None
     details: dict[str, Any]
+    working: list[tuple[str, str | None]]
+    """The GPUs that passed, the freest first: torch's device and NVML's UUID."""
+
+    def share_of(self, local_rank: int, ranks: int) -> tuple[str, str | None]:
+        """Several ranks take the GPUs in torch's order, so that LOCAL_RANK names a rank's own."""
+        if not self.working:
+            return self.device, None
+        gpus = sorted(self.working[:ranks], key=lambda gpu: int(gpu[0].removeprefix("cuda:")))
+        return gpus[local_rank % len(gpus)]
 
 
 def check_gpus(config: Config) -> GpuCheck:
@@ -26,11 +35,16 @@ def check_gpus(config: Config) -> GpuCheck:
     if uses_bitsandbytes and importlib.util.find_spec("bitsandbytes") is None:
         readings = dataclasses.replace(readings, bitsandbytes_error="it is not installed")
     if not _wants_cpu(config):
-        if readings.allocated:
-            # Slurm's indices are in PCI order and CUDA's fastest first: on a mixed node, another job's GPU.
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-        readings = read_gpus(readings, _gpus_needed(config, readings), with_bitsandbytes=uses_bitsandbytes)
+        number_gpus_as_slurm_does()
+        needed = _gpus_needed(config, readings)
+        readings = read_gpus(readings, needed, config.ranks_per_node, with_bitsandbytes=uses_bitsandbytes)
     return judge(readings, config)
+
+
+def number_gpus_as_slurm_does() -> None:
+    """Slurm's indices are in PCI order and CUDA's fastest first: on a mixed node, another job's GPU."""
+    if read_environment().allocated:
+        os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 
 def judge(readings: Readings, config: Config) -> GpuCheck:
@@ -51,7 +65,10 @@ def judge(readings: Readings, config: Config) -> GpuCheck:
     if fault:
         device, headline = "none", f"failed, by the {fault.owner}'s fault"
     elif working:
-        device, headline = working[0].device, f"using {working[0].device}"
+        device, headline = (
+            working[0].device,
+            f"using {', '.join(gpu.device for gpu in working[: config.ranks_per_node])}",
+        )
     else:
         device, headline = "cpu", _why_cpu(readings, config)
     lines = [headline, *_describe(readings), *(f"warning: {warning}" for warning in warnings)]
@@ -63,7 +80,8 @@ def judge(readings: Readings, config: Config) -> GpuCheck:
         "warnings": warnings,
         **dataclasses.asdict(readings),
     }
-    return GpuCheck(device, "\n  ".join(lines), problem, details)
+    passed = [(gpu.device, gpu.card.uuid if gpu.card else None) for gpu in working]
+    return GpuCheck(device, "\n  ".join(lines), problem, details, passed)
 
 
 def _wants_cpu(config: Config) -> bool:

@@ -18,8 +18,8 @@ def read_environment() -> Readings:
     return Readings(allocation.gpus(os.environ), os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
-def read_gpus(readings: Readings, needed: int, *, with_bitsandbytes: bool) -> Readings:
-    """Add what the driver and torch say. With `needed` at 0, one GPU is looked for all the same."""
+def read_gpus(readings: Readings, needed: int, ranks: int, *, with_bitsandbytes: bool) -> Readings:
+    """Add what the driver and torch say. However few are `needed`, one is looked for for each rank."""
     if readings.allocated and readings.allocated.count < max(needed, 1):
         return readings  # without device cgroups, what such a job can see is other people's
     with contextlib.closing(Probe()) as probe:
@@ -30,7 +30,7 @@ def read_gpus(readings: Readings, needed: int, *, with_bitsandbytes: bool) -> Re
         readings = _ask_torch(probe, readings)
         if reaches_outside_allocation(readings):
             return readings
-        readings = _try_kernels(probe, readings, max(needed, 1))
+        readings = _try_kernels(probe, readings, max(needed, ranks))
         working = [gpu for gpu in most_free_first(readings.gpus) if gpu.works]
         if with_bitsandbytes and working and probe.is_open:
             readings = replace(readings, bitsandbytes_error=_try_bitsandbytes(probe, working[0]))

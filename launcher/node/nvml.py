@@ -25,6 +25,21 @@ def read_driver() -> Driver:
     return Driver(version, f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None, tuple(cards))
 
 
+def read_use(uuid: str) -> tuple[int | None, float | None]:
+    """The bytes in use on a card, and the share of the last moment in which it ran a kernel."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+            memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            rates = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)  # not for a MIG instance
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None, None
+    return memory.used if memory else None, rates.gpu / 100 if rates else None
+
+
 def _read_cards(index: int) -> list[Card]:
     """The GPU, or else its MIG instances; nothing if it is fenced off for another job."""
     try:

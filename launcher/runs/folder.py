@@ -13,12 +13,27 @@ from launcher.errors import RequestError, suggest
 
 FORMAT_VERSION = 1
 
-Outcome = Literal["completed", "failed", "cancelled", "requeued", "interrupted"]
+Outcome = Literal["completed", "failed", "cancelled", "retried", "requeued", "interrupted"]
+Fault = Literal[
+    "error",
+    "cancel",
+    "time_limit",
+    "preemption",
+    "slurm",
+    "launch",
+    "node",
+    "killed",
+    "lost_contact",
+    "hang",
+    "host_memory",
+    "gpu_memory",
+]
+Remedy = Literal["shrink", "more_memory", "avoid_node"]
 
 
 @dataclasses.dataclass
 class Attempt:
-    """One start of the supervisor. It has no outcome while it runs, or if it was killed."""
+    """One start of the ranks. It has no outcome while it runs, or if its supervisor was killed."""
 
     number: int
     node: str
@@ -27,7 +42,27 @@ class Attempt:
     started: float
     ended: float | None = None
     outcome: Outcome | None = None
+    fault: Fault | None = None
     cause: str | None = None
+    remedy: Remedy | None = None
+    change: str | None = None
+    """The remedy, in words."""
+    successor: str | None = None
+    """The Slurm job that took over, where this one could not be requeued."""
+    first_step: int | None = None
+    """The step that it went on from."""
+    last_step: int | None = None
+    saved_step: int | None = None
+    """The run's newest checkpoint at its end."""
+    steps_lost: int | None = None
+    """Those to be done again. Only `status` fills it in, since the next attempt may find a checkpoint damaged."""
+    advanced: bool = False
+    """It saved further than any attempt before."""
+
+    @property
+    def is_open(self) -> bool:
+        """Its supervisor is still at work, unless it was killed."""
+        return self.outcome in (None, "retried")
 
 
 @dataclasses.dataclass
@@ -40,6 +75,8 @@ class Submission:
     cancelled: bool = False
     parents: list[str] = dataclasses.field(default_factory=list)
     """The folders of the runs that it waits for."""
+    waiter: dict[str, Any] | None = None
+    """The `node`, `pid` and `started` of the command that will start a local run in its turn."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +134,14 @@ class RunFolder:
     @property
     def stop_file(self) -> Path:
         return self.state_dir / "stop"
+
+    @property
+    def reserve_file(self) -> Path:
+        """Holds room on the disk for recording an attempt's end."""
+        return self.state_dir / "reserve"
+
+    def ranks_dir(self, attempt: int) -> Path:
+        return self.state_dir / f"ranks-{attempt}"
 
     def exists(self) -> bool:
         return self.manifest_file.is_file()

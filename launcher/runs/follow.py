@@ -10,7 +10,8 @@ from typing import Any, TextIO
 
 from launcher import files
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import Status, read_record, read_status
+from launcher.runs.state import read_record
+from launcher.runs.status import Status, read_status
 
 _TICK_S = 0.2
 _FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0

@@ -1,21 +1,45 @@
-"""From the evidence of how an attempt ended, to its outcome and a cause in plain words."""
+"""From the evidence of how an attempt ended, to its fault and a cause in plain words."""
 
 import dataclasses
+import errno
 import re
 import signal
+from collections.abc import Sequence
 
-from launcher.runs.folder import Outcome
+from launcher.backends.own_job import OwnJob
+from launcher.errors import JobError, RequestError, Transient
+from launcher.runs.folder import Fault
+from launcher.runtime.ranks import Report
 
-STOPPED_EXIT = 75  # EX_TEMPFAIL: the job saved and left because it was asked to
+DISK_FULL = "The disk or quota is full: free some space, then continue the run."
+DISK_FULL_EXIT = 74  # EX_IOERR, since a full disk may take no report
 
-_OUT_OF_MEMORY = re.compile(r"exceeded memory limit|oom[-_]kill|Out Of Memory")
-_SLURM_NOTICE = re.compile(r"\*\*\* (?:JOB|STEP) .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?(?:,.*)? \*\*\*")
-_MEMORY_CAUSE = "The job ran out of host memory: ask for more with mem=, or lower train.micro_batch."
-_NOTICE_CAUSES = {
-    "TIME LIMIT": "The time limit was reached: ask for more with time=.",
-    "PREEMPTION": "The job was preempted.",
-    "NODE FAILURE": "The node failed.",
-    "JOB REQUEUE": "The job was requeued.",
+_OUT_OF_MEMORY = re.compile(r"exceeded memory limit \(\d|Detected \d+ oom[-_]kill event|\d: Out Of Memory")
+_SLURM_NOTICE = re.compile(r"\*\*\* JOB .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,.*)?| DUE to .*)? \*\*\*")
+_SRUN_FAILED = re.compile(
+    r"srun: error: (Task launch .* failed|Unable to (create step|confirm allocation)|Node failure|Application launch).*"
+)
+_NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|NCCL watchdog|ProcessGroupNCCL's watchdog")
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator)|Broken pipe")
+_GPU_FAILED = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|unknown error|CUDA-capable device)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    fault: Fault | None
+    cause: str | None = None
+    nodes: tuple[str, ...] = ()
+    """Those at fault."""
+
+
+_HOST_MEMORY = Ending("host_memory", "The job ran out of host memory.")
+_PREEMPTED = Ending("preemption", "The job was preempted.")
+_CANCELLED = Ending("cancel", "The job was cancelled.")
+_NOTICES = {
+    "TIME LIMIT": Ending("time_limit", "The time limit was reached."),
+    "PREEMPTION": _PREEMPTED,
+    "NODE FAILURE": Ending("slurm", "A node failed."),
+    "JOB REQUEUE": Ending("slurm", "The job was requeued from outside."),
 }
 
 
@@ -23,53 +47,138 @@ _NOTICE_CAUSES = {
 class Evidence:
     exit_code: int
     on_slurm: bool
+    reports: Sequence[Report] = ()
+    world_size: int = 1
     terminated: bool = False  # the supervisor was told to end
-    warned_of_time: bool = False
-    saved_progress: bool = False
-    error: str | None = None  # the worker's own last word
+    warned: bool = False
+    silent_for: str | None = None  # set if it was killed as hung
+    kernel_killed_for_memory: bool = False
+    job: OwnJob | None = None  # Slurm's word on the job afterwards, if it answers
     log: str = ""
 
 
-def diagnose(evidence: Evidence) -> tuple[Outcome, str | None]:
-    if evidence.exit_code == 0:
-        return "completed", None
+def diagnose(evidence: Evidence) -> Ending:
+    """What came from outside first, since it brings errors of its own; then the ranks' own word."""
+    ends = [report.end for report in evidence.reports]
+    if ends == ["completed"] * evidence.world_size or (evidence.exit_code == 0 and set(ends) <= {"completed", None}):
+        return Ending(None)
+    if evidence.on_slurm and (ending := _ended_by_slurm(evidence)):
+        return ending
     if evidence.terminated and not evidence.on_slurm:
-        return "cancelled", "It was asked to stop."
-    if evidence.terminated:
-        # Slurm sends the same signal to cancel and to preempt. What it does next, the queue will tell.
-        return "interrupted", _slurm_notice(evidence.log) or "Slurm ended the job."
-    if evidence.error:
-        return "failed", evidence.error
-    if evidence.exit_code == STOPPED_EXIT:
-        if not evidence.warned_of_time:
-            return "failed", "The job was told to stop from outside, and saved first."
-        if evidence.saved_progress:
-            return "requeued", "The time limit was near, so it saved and went back to the queue."
-        return "failed", "The time limit came before any progress could be saved: ask for more with time=."
-    if _OUT_OF_MEMORY.search(evidence.log):
-        return "failed", _MEMORY_CAUSE
-    return "failed", _describe_exit(evidence.exit_code)
+        return Ending("cancel", "It was asked to stop.")
+    if evidence.silent_for:
+        return Ending("hang", f"No rank gave a sign of life for {evidence.silent_for}: the log has their stacks.")
+    if _OUT_OF_MEMORY.search(evidence.log) or (evidence.kernel_killed_for_memory and _signal(evidence) == 9):
+        return _HOST_MEMORY
+    if ending := _raised(evidence):
+        return ending
+    if evidence.exit_code == 0:
+        return _stopped(evidence)
+    return _died(evidence)
+
+
+def _ended_by_slurm(evidence: Evidence) -> Ending | None:
+    job = evidence.job
+    if (job and job.is_running) or not (job or evidence.terminated):
+        return None
+    if notice := _notice(evidence.log):
+        return notice
+    return _PREEMPTED if job and job.is_preempted else Ending("slurm", "Slurm ended the job.")
+
+
+def _raised(evidence: Evidence) -> Ending | None:
+    """The first error that does not merely follow from another rank's end."""
+    causes = [report for report in evidence.reports if report.fault not in (None, "lost_contact")]
+    if not causes:
+        return None
+    first = min(causes, key=lambda report: report.fault != "node")
+    nodes = tuple(sorted({report.node for report in causes if report.fault == "node"}))
+    is_shared = sum(report.cause == first.cause for report in causes) == evidence.world_size
+    where = "" if is_shared or first.rank == 0 else f"On rank {first.rank} ({first.node}): "
+    return Ending(first.fault, f"{where}{first.cause}", nodes)
+
+
+def _stopped(evidence: Evidence) -> Ending:
+    """The ranks saved and left, and the job still stands."""
+    if not evidence.on_slurm:
+        return Ending("cancel", "It was asked to stop.")
+    if evidence.job and evidence.job.is_preempted:
+        return _PREEMPTED
+    if evidence.warned:
+        return Ending("time_limit", "The time limit was near.")
+    return Ending("preemption", "The job was told to stop by a signal, as before a preemption.")
+
+
+def _died(evidence: Evidence) -> Ending:
+    number = _signal(evidence)
+    lost = [report for report in evidence.reports if report.fault == "lost_contact"]
+    if evidence.exit_code == DISK_FULL_EXIT:
+        return Ending("error", DISK_FULL)
+    if said := _SRUN_FAILED.search(evidence.log):
+        return Ending("launch", f"Slurm could not reach the ranks ({said[0].removeprefix('srun: error: ')}).")
+    if _NCCL_GAVE_UP.search(evidence.log):
+        return Ending("lost_contact", "A collective timed out, and NCCL ended its rank.")
+    if crash := re.search(r"^Fatal Python error: (.+)$", evidence.log, re.MULTILINE):
+        named = signal.Signals(number).name if number and number != signal.SIGKILL else crash[1]
+        return Ending("error", f"The job crashed with {named}: its log shows where.")
+    if number == signal.SIGKILL and (not lost or len(lost) < evidence.world_size):
+        return Ending("killed", f"{'A rank' if evidence.world_size > 1 else 'The job'} was killed (SIGKILL).")
+    if lost:
+        return Ending("lost_contact", lost[0].cause)
+    if number:
+        return Ending("error", f"The job was ended by {signal.Signals(number).name}: its log shows where.")
+    return Ending("error", f"The job exited with status {evidence.exit_code}: its log shows why.")
+
+
+def _signal(evidence: Evidence) -> int | None:
+    code = evidence.exit_code
+    number = -code if code < 0 else code - 128  # srun reports a signal as a shell does
+    return number if 0 < number < 32 else None
+
+
+def _notice(log: str) -> Ending | None:
+    notices = _SLURM_NOTICE.findall(log)
+    return _NOTICES.get(notices[-1], _CANCELLED) if notices else None
 
 
 def cause_in_log(log: str) -> str | None:
     """For a job that ended with no supervisor to say why."""
     if said := re.findall(r"^retorta: (.+)$", log, re.MULTILINE):
         return str(said[-1])
-    if _OUT_OF_MEMORY.search(log):
-        return _MEMORY_CAUSE
+    if ending := _HOST_MEMORY if _OUT_OF_MEMORY.search(log) else _notice(log):
+        return ending.cause
     last_line = log.strip().rpartition("\n")[2]
-    return _slurm_notice(log) or (f"Its log ends with: {last_line}" if last_line else None)
+    return f"Its log ends with: {last_line}" if last_line else None
 
 
-def _slurm_notice(log: str) -> str | None:
-    notices = _SLURM_NOTICE.findall(log)
-    return _NOTICE_CAUSES.get(notices[-1], "The job was cancelled.") if notices else None
+def diagnose_error(error: BaseException, world_size: int = 1) -> Ending:
+    """In the worker, for what a job raised. torch's errors are known by name, since torch is not imported."""
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    text = str(error).strip()
+    said = f"{type(error).__name__}: {text.partition(chr(10))[0][:400]}"
+    if is_disk_full(error):
+        return Ending("error", DISK_FULL)
+    if isinstance(error, JobError | RequestError):
+        return Ending("lost_contact" if isinstance(error, Transient) else "error", text)
+    if isinstance(error, ModuleNotFoundError):
+        fix = "install it there, or choose another with env=."
+        return Ending("error", f"The job's environment lacks {error.name}: {fix}")
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
+        return _HOST_MEMORY
+    if isinstance(error, RuntimeError):
+        if "OutOfMemoryError" in kinds or "CUDA error: out of memory" in text:
+            return Ending("gpu_memory", "The GPU ran out of memory.")
+        if _GPU_FAILED.search(text):  # the next attempt's GPU check tells whether the card is broken
+            return Ending("lost_contact", f"The GPU failed ({said}).")
+        if world_size > 1 and ("DistError" in kinds or _LOST_PEER.search(text)):
+            return Ending("lost_contact", f"The ranks lost contact ({said}).")
+    return Ending("error", f"{said} (the log has the traceback)")
 
 
-def _describe_exit(code: int) -> str:
-    number = -code if code < 0 else code - 128  # srun reports a signal as a shell does
-    if number == signal.SIGKILL:
-        return "The job was killed (SIGKILL), most often for lack of memory: give it more, or lower train.micro_batch."
-    if number in signal.valid_signals() and number < signal.NSIG // 2:
-        return f"The job crashed with {signal.Signals(number).name}: its log shows where."
-    return f"The job exited with status {code}: its log shows why."
+def is_disk_full(error: BaseException | None) -> bool:
+    """Also as the cause of another error, or in the words of a library written in Rust."""
+    if error is None or isinstance(error, JobError):
+        return False
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return True
+    return bool(re.search("No space left on device|Disk quota exceeded", str(error))) or is_disk_full(error.__cause__)

@@ -12,13 +12,20 @@ from launcher.config.units import parse_mib
 from launcher.node import budget
 from launcher.runs.folder import RunFolder
 from launcher.runs.follow import describe_progress
+from launcher.runtime.attempts import since_started_by_hand
 from launcher.runtime.log import log
+from launcher.runtime.pulse import Pulse
+from launcher.runtime.ranks import Rank
+from launcher.runtime.recovery import count
 
 _PROGRESS_GAP_S = 0.5
 
 
 class Job:
-    """A running job's view of its run and its node. The working folder is the run's folder."""
+    """A running job's view of its run and its node. The working folder is the run's folder.
+
+    Every rank may call every method, but only rank 0 writes to the run's records.
+    """
 
     config: Config
     settings: Any
@@ -27,9 +34,17 @@ class Job:
     """A torch device that has passed the GPU check, such as `cuda:0` or `cpu`."""
     inputs: dict[str, str]
     """What `check` pinned at submission, by config key."""
+    rank: int
+    local_rank: int
+    world_size: int
+    shrinks: int
+    """How often to halve the micro-batch, after attempts that called `offer_to_shrink` ran out of memory."""
 
-    def __init__(self, run: RunFolder, config: Config) -> None:
+    def __init__(self, run: RunFolder, config: Config, rank: Rank, pulse: Pulse) -> None:
         self.config = config
+        self.rank, self.local_rank, self.world_size = rank.number, rank.local_number, rank.world_size
+        self.shrinks = count(since_started_by_hand(run), "shrink")
+        self._pulse = pulse
         self.inputs = run.manifest()["inputs"]
         self._run = run
         # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
@@ -66,14 +81,27 @@ class Job:
         is_capped = self._runs_locally and self.config.mem != "auto"
         return budget.read_memory(parse_mib(self.config.mem) * 2**20 if is_capped else None)
 
+    def alive(self) -> None:
+        """Say that this is no hang, in long work that neither reports progress nor reads or writes."""
+        self._pulse.beat()
+
+    def offer_to_shrink(self) -> None:
+        """Say that, should memory run out, an attempt with one more of `shrinks` would need less."""
+        if not self._pulse.report.offers_to_shrink:
+            self._pulse.update(offers_to_shrink=True)
+
     def log(self, topic: str, message: str) -> None:
-        log(topic, message)
+        self.alive()
+        if self.rank == 0:
+            log(topic, message)
 
     def event(self, event: str, message: str | None = None, /, **details: Any) -> None:
         """Append to events.jsonl, and to the log if there is a message."""
-        self._run.append_event(event, **{"attempt": self._attempt} | details)
+        self.alive()
+        if self.rank == 0:
+            self._run.append_event(event, **{"attempt": self._attempt} | details)
         if message:
-            log(event, message)
+            self.log(event, message)
 
     def warn(self, message: str, **details: Any) -> None:
         self.event("warning", message, message=message, **details)
@@ -82,28 +110,30 @@ class Job:
         self, step: int, total_steps: int, *, loss: float | None = None, tokens_per_s: float | None = None
     ) -> str:
         """Feed the progress bar and `status`, and return their text. Cheap enough for every step."""
+        self.alive()
+        self._pulse.counts_cpu = step >= total_steps
         now = time.monotonic()
         first_step, first_time = self._first_progress = self._first_progress or (step, now)
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None
         values = dict(step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left)
         if now - self._progress_written >= _PROGRESS_GAP_S or step == total_steps or self.stop_requested:
-            files.write_json(self._run.progress_file, values)
+            self._write(self._run.progress_file, values | {"attempt": self._attempt, "first_step": first_step})
             self._progress_written = now
         return describe_progress(values)
 
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
-        files.write_json(self._run.metrics_file, (files.read_json(self._run.metrics_file) or {}) | metrics)
+        self._write(self._run.metrics_file, (files.read_json(self._run.metrics_file) or {}) | metrics)
 
     def repin(self, key: str, value: str) -> None:
         """Correct the run's identity, for an input that changed while the job was queued."""
         manifest = self._run.manifest()
         self.inputs[key] = manifest["inputs"][key] = manifest["identity"][key] = value
-        files.write_json(self._run.manifest_file, manifest)
+        self._write(self._run.manifest_file, manifest)
 
     def remember(self, name: str, value: Any) -> None:
         """Keep a decision, as JSON, for the attempts that follow."""
-        files.write_json(self._run.state_dir / f"decision-{name}.json", value)
+        self._write(self._run.state_dir / f"decision-{name}.json", value)
 
     def recall(self, name: str) -> Any:
         """What an earlier attempt remembered under this name, or None."""
@@ -111,8 +141,13 @@ class Job:
 
     @contextmanager
     def saving_model(self) -> Iterator[Path]:
-        """Yield a folder to write the result in. It becomes `model/` only once it is whole."""
+        """On rank 0, yield a folder to write the result in. It becomes `model/` only once it is whole."""
         files.remove_drafts(self.path)
         with files.whole_folder(self._run.model_dir) as folder:
             yield folder
         self.event("model_saved", str(self._run.model_dir))
+
+    def _write(self, file: Path, value: Any) -> None:
+        self.alive()
+        if self.rank == 0:
+            files.write_json(file, value)

@@ -1,10 +1,10 @@
-"""The worker: it checks the GPUs, then calls the job's `run`.
+"""A worker, which is one rank: it checks the GPUs, then calls the job's `run`.
 
 python -m launcher.runtime.worker RUN_FOLDER
 """
 
 import contextlib
-import errno
+import faulthandler
 import importlib.metadata
 import os
 import platform
@@ -15,48 +15,55 @@ import traceback
 from pathlib import Path
 
 from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
+from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
-from launcher.node.gpu_check import check_gpus
 from launcher.runs.folder import RunFolder
-from launcher.runtime.diagnosis import STOPPED_EXIT
+from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
+from launcher.runtime.gpu_sharing import check_node
 from launcher.runtime.job import Job
 from launcher.runtime.log import start_log
+from launcher.runtime.pulse import Pulse
+from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
 
 _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "safetensors", "numpy")
 
 
-def execute(run: RunFolder) -> None:
-    """Run the job in this process. Whatever ends it early is recorded, and raised again."""
-    config = run.config()
+class _NodeFault(JobError):
+    """The GPU check blames the node."""
+
+
+def execute(run: RunFolder, rank: Rank | None = None) -> None:
+    """Run the job in this process: as a worker's `rank`, or else alone. What ends it is reported and raised again."""
+    config, attempt, is_worker, rank = run.config(), len(run.attempts()), rank is not None, rank or Rank()
     name = config.job["name"]
     code = find_job(name) if config.debug else JobCode(name, BUILT_IN)  # frozen beside this package
-    job = Job(run, config)
+    pulse = Pulse(Report(rank.number, node_name()), report_file(run, attempt, rank.number))
+    if is_worker:
+        pulse.start(parse_seconds(config.recovery.hang_after, "recovery.hang_after"))
+    job = Job(run, config, rank, pulse)
     try:
         with contextlib.chdir(run.path):
             job.event("environment", python=platform.python_version(), packages=_package_versions())
-            check = check_gpus(config)
-            job.event("gpu_check", check.summary, **check.details)
+            check = check_node(run, attempt, config, rank)
             if check.problem:
-                raise JobError(check.problem)
+                raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
+            job.device, pulse.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
+            pulse.update(device=job.device)
             module = code.load()
-            job.device, job.settings = check.device, build_settings(module, config.job)
+            job.settings = build_settings(module, config.job)
             module.run(job)
     except Stopped:
+        pulse.update(end="stopped")
         raise
     except Exception as error:
-        job.event("error", cause=describe_error(error))
+        if is_disk_full(error):
+            run.reserve_file.unlink(missing_ok=True)
+        ending = diagnose_error(error, rank.world_size)
+        pulse.update(end="raised", fault="node" if isinstance(error, _NodeFault) else ending.fault, cause=ending.cause)
+        with contextlib.suppress(OSError):
+            job.event("error", cause=ending.cause)
         raise
-
-
-def describe_error(error: Exception) -> str:
-    if isinstance(error, JobError | RequestError):
-        return str(error)
-    if isinstance(error, ModuleNotFoundError):
-        return f"The job's environment lacks {error.name}: install it there, or choose another with env=."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return "The disk or quota is full: free some space, then continue the run."
-    first_line = str(error).strip().partition("\n")[0][:400]
-    return f"{type(error).__name__}: {first_line} (the log has the traceback)"
+    pulse.update(end="completed")
 
 
 def _package_versions() -> dict[str, str]:
@@ -68,7 +75,7 @@ def _package_versions() -> dict[str, str]:
 
 
 def _leave_with_supervisor() -> None:
-    """End this process when the supervisor's pipe closes. The job itself gets no input."""
+    """End this process and its children when the supervisor's pipe closes. The job itself gets no input."""
     pipe = os.dup(0)
     with Path(os.devnull).open() as nothing:
         os.dup2(nothing.fileno(), 0)
@@ -76,26 +83,40 @@ def _leave_with_supervisor() -> None:
     def watch() -> None:
         while os.read(pipe, 1):
             pass
+        if os.getpgid(0) == os.getpid():
+            os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _explain(error: Exception, rank: Rank) -> None:
+    """A traceback, unless the cause says it all or another rank has the real one."""
+    if isinstance(error, JobError | RequestError):
+        return
+    ending = diagnose_error(error, rank.world_size)
+    text = f"{ending.cause}\n" if ending.fault == "lost_contact" else "".join(traceback.format_exception(error))
+    with contextlib.suppress(OSError):
+        sys.stderr.write(f"rank {rank.number}: {text}" if rank.world_size > 1 else text)
+
+
 def main(run: RunFolder) -> int:
     start_log()
     _leave_with_supervisor()
+    rank = Rank.from_environment(os.environ)
+    os.environ |= {"RANK": str(rank.number), "LOCAL_RANK": str(rank.local_number)}
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: run.stop_file.touch())
     try:
-        execute(run)
+        faulthandler.register(signal.SIGUSR2, stack_file(run, len(run.attempts()), rank.number).open("w"))
+        execute(run, rank)
     except Stopped:
-        return STOPPED_EXIT
-    except (JobError, RequestError):
-        return 1
-    except Exception:
-        traceback.print_exc()
-        return 1
+        return 0  # any other status would have srun kill the ranks that are still saving
+    except Exception as error:
+        _explain(error, rank)
+        # At once: a clean shutdown can wait for ever on ranks that are gone.
+        os._exit(DISK_FULL_EXIT if is_disk_full(error) else 1)
     return 0
 
 

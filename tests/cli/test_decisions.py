@@ -1,30 +1,10 @@
-"""The pure decisions behind the supervisor and `status`."""
+"""The pure decisions behind `status`."""
 
 import pytest
 
 from launcher.backends.slurm import FORGOTTEN, UNREACHABLE, JobState
 from launcher.runs.folder import Attempt, RunFolder, Submission
-from launcher.runs.status import Record, decide
-from launcher.runtime.diagnosis import STOPPED_EXIT, Evidence, diagnose
-
-PREEMPTED = "slurmstepd: error: *** JOB 7 ON metano1 CANCELLED AT 2026-01-01T00:00:00 DUE TO PREEMPTION ***"
-
-
-@pytest.mark.parametrize(
-    ("evidence", "outcome", "said"),
-    [
-        (Evidence(STOPPED_EXIT, True, warned_of_time=True, saved_progress=True), "requeued", "time limit"),
-        (Evidence(STOPPED_EXIT, True, warned_of_time=True), "failed", "time="),
-        (Evidence(137, True, terminated=True, log=PREEMPTED), "interrupted", "preempted"),
-        (Evidence(1, True, log="Detected 1 oom-kill event(s) in StepId=2.0"), "failed", "mem="),
-        (Evidence(1, True, log="Detected 1 oom_kill event in StepId=2.0"), "failed", "mem="),
-        (Evidence(139, True), "failed", "SIGSEGV"),
-        (Evidence(1, True, warned_of_time=True, saved_progress=True, error="Boom."), "failed", "Boom."),
-    ],
-)
-def test_an_attempts_end(evidence, outcome, said):
-    found, cause = diagnose(evidence)
-    assert (found, said in cause) == (outcome, True)
+from launcher.runs.state import Record, decide
 
 
 def attempt(outcome=None, job="7"):

@@ -32,7 +32,7 @@ def test_a_run_is_reported_by_the_command_status_and_logs(retorta):
     assert (printed["state"], printed["step"], printed["metrics"]["word"]) == ("completed", 2, "olá")
     assert [attempt["cause"] for attempt in printed["attempts"]] == [None]
     assert "counted 2" in retorta("logs", "first").stdout
-    assert retorta("status").stdout.splitlines()[1].split() == ["first", "completed", "-", "2/2"]
+    assert retorta("status").stdout.splitlines()[1].split() == ["first", "completed", "-", "2/2", "1.0000", "-"]
 
 
 def test_a_run_ends_with_its_figures_before_and_after(retorta):

@@ -212,33 +212,6 @@ def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
 
 
 @pytest.mark.slow
-def test_a_run_outlives_its_time_limit(cluster):
-    cluster(*COUNT, "name=a", "time=2m", "job.steps=2000", "job.pause=0.1")
-    wait_until(lambda: any(event["attempt"] == 2 for event in cluster.events("a", "step")), seconds=300)
-    assert cluster.status("a")["attempts"][0]["outcome"] == "requeued"
-    steps = [event["step"] for event in cluster.events("a", "step")]
-    assert steps == list(range(1, len(steps) + 1))
-
-
-@pytest.mark.slow
-def test_a_preempted_run_resumes_and_wait_stays_with_it(cluster):
-    waiting = cluster.start(*COUNT, "name=a", "job.steps=60", "job.pause=0.1", "--wait")
-    wait_until(lambda: cluster.events("a", "step"))
-    cluster.call("srun", "--partition=urgente", "--nodelist=grafeno1", "-c16", "true")
-    assert waiting.wait(180) == 0
-    assert [attempt["cause"] for attempt in cluster.status("a")["attempts"]] == [
-        "The job was preempted.",
-        None,
-    ]
-    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 61))
-
-
-def test_running_out_of_memory_is_explained(cluster):
-    cluster.add_job(code="import time\ndef run(job):\n    held = b'x' * 2**29\n    time.sleep(60)\n")
-    assert "more with mem=" in cluster(*COUNT, "mem=200M", "--wait", expect=1).stdout
-
-
-@pytest.mark.slow
 def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, retorta, models):
     words = (
         "job=distill",

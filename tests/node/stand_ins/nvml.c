@@ -62,6 +62,20 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device **d) {
     return devices[index].handle_error;
 }
 
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device **d) {
+    NEEDS_INIT;
+    for (*d = devices; *d < devices + device_count; ++*d)
+        if (!strcmp((*d)->uuid, uuid)) return (*d)->handle_error;
+    return NOT_FOUND;
+}
+
+int nvmlDeviceGetUtilizationRates(Device *d, unsigned rates[2]) {
+    NEEDS_ANSWER;
+    if (d->parent >= 0) return NOT_SUPPORTED;
+    rates[0] = 80, rates[1] = 30; /* of kernels, of memory */
+    return SUCCESS;
+}
+
 int nvmlDeviceGetUUID(Device *d, char *uuid, unsigned size) {
     NEEDS_ANSWER;
     snprintf(uuid, size, "%s", d->uuid);

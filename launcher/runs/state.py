@@ -1,0 +1,97 @@
+"""Deciding a run's state from its folder's record and Slurm's word."""
+
+import dataclasses
+from typing import Literal
+
+from launcher.backends import slurm
+from launcher.runs.folder import Attempt, RunFolder, Submission
+from launcher.runtime.diagnosis import cause_in_log
+
+State = Literal["pending", "running", "completed", "failed", "cancelled"]
+LOST = "It was killed, or its node went down."
+
+_SLURM_CAUSES = {
+    "TIMEOUT": "The time limit was reached: ask for more with time=.",
+    "OUT_OF_MEMORY": "The job ran out of memory: ask for more with mem=.",
+    "NODE_FAIL": "The node failed.",
+    "PREEMPTED": "The job was preempted.",
+}
+_WAITS_FOR = {
+    "Priority": "jobs of higher priority",
+    "Resources": "resources to come free",
+    "Dependency": "the job before it",
+    "BeginTime": "its start time, or the pause after a requeue",
+    "JobArrayTaskLimit": "its turn in the sweep",
+    "JobHeldUser": "`scontrol release`",
+    "JobHeldAdmin": "an administrator to release it",
+    "ReqNodeNotAvail": "nodes that are down or reserved",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """What a folder says of its latest submission."""
+
+    submission: Submission
+    attempts: list[Attempt]
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The newest attempt, unless it belongs to an earlier submission."""
+        return self.attempts[-1] if len(self.attempts) > self.submission.attempts_before else None
+
+    @property
+    def slurm_job_id(self) -> str | None:
+        return (self.attempt.successor or self.attempt.slurm_job_id) if self.attempt else self.submission.slurm_job_id
+
+    @property
+    def was_cancelled(self) -> bool:
+        is_local = self.slurm_job_id is None
+        return self.submission.cancelled and not is_local and self.submission.slurm_job_id == self.slurm_job_id
+
+    @property
+    def is_settled(self) -> bool:
+        return self.attempt is not None and self.attempt.outcome in ("completed", "failed", "cancelled")
+
+
+def read_record(run: RunFolder) -> Record:
+    return Record(run.submission(), run.attempts())
+
+
+def decide(record: Record, job: slurm.JobState, alive: bool, log: str) -> tuple[State, str | None]:
+    """`job` is Slurm's word on the run's job; `alive` tells if a local run's process is still there."""
+    attempt = record.attempt
+    if attempt and (attempt.outcome == "completed" or attempt.outcome == "failed"):
+        return attempt.outcome, attempt.cause
+    if attempt and attempt.outcome == "cancelled":
+        return "cancelled", attempt.cause
+    if record.slurm_job_id is None:
+        return _decide_local(record, alive, log)
+    is_open = attempt is not None and attempt.is_open
+    if job.is_running or (job is slurm.UNREACHABLE and is_open and not record.was_cancelled):
+        return "running", None
+    if record.was_cancelled or job.state == "CANCELLED":
+        return "cancelled", "The job was cancelled."
+    if job.is_waiting or job is slurm.UNREACHABLE:
+        return "pending", _why_pending(job.reason)
+    if job.state == "COMPLETED" and is_open:
+        return "completed", None  # a network file system shows the attempt's end a little late
+    known = _SLURM_CAUSES.get(job.state) or (attempt and attempt.cause) or cause_in_log(log)
+    return "failed", known or f"The job ended ({job.state}) with no word: do the nodes see runs_dir, and has it room?"
+
+
+def _decide_local(record: Record, alive: bool, log: str) -> tuple[State, str | None]:
+    if record.attempt:
+        return ("running", None) if alive else ("failed", "Its process was killed, or the machine restarted.")
+    if alive:
+        return "pending", "It waits for its turn."
+    if record.submission.waiter:
+        return "cancelled", "It was stopped before its turn."
+    return "failed", cause_in_log(log) or "The run was created but never started."
+
+
+def _why_pending(reason: str | None) -> str | None:
+    if not reason:
+        return None
+    known = _WAITS_FOR.get(reason.partition(",")[0])
+    return f"It waits for {known} ({reason})." if known else f"Slurm holds it for: {reason}."

@@ -1,0 +1,41 @@
+"""Sending a run back to the queue: as the same job where the site allows it, or else as a successor."""
+
+import re
+
+from launcher import files
+from launcher.backends import own_job
+from launcher.config.units import format_mib
+from launcher.runs.folder import Attempt, RunFolder
+from launcher.runtime.attempts import record_end
+from launcher.runtime.log import log
+from launcher.runtime.recovery import Decision
+
+
+def requeue(run: RunFolder, attempt: Attempt, change: own_job.Change) -> None:
+    job_id = attempt.slurm_job_id
+    assert job_id
+    if change.mib:
+        _store_memory(run, format_mib(change.mib))
+    try:
+        own_job.requeue(job_id, change if attempt.remedy in ("more_memory", "avoid_node") else own_job.Change())
+        return
+    except own_job.Refused as refusal:
+        log("requeue", f"Slurm refused ({refusal}), so a new job takes over")
+    try:
+        attempt.successor = own_job.submit_successor(run.script_file, change)
+    except own_job.Refused as refusal:
+        cause = f"{attempt.cause} Slurm would neither requeue the job nor take a new one ({refusal})."
+        record_end(run, attempt, Decision("failed", cause))
+    else:
+        run.save_attempt(attempt)
+        run.append_event("successor", attempt=attempt.number, slurm_job_id=attempt.successor)
+        for stranded in own_job.hand_over_dependents(job_id, attempt.successor):
+            log("warning", f"Slurm would not let job {stranded} wait for the new job: submit it again")
+    own_job.drop_if_held(job_id)
+
+
+def _store_memory(run: RunFolder, mem: str) -> None:
+    """So that `resume` and `sbatch job.sbatch` do not meet the same limit again."""
+    for file, key in ((run.config_file, "mem: "), (run.script_file, "#SBATCH --mem=")):
+        text = file.read_text(encoding="utf-8")
+        files.write_text(file, re.sub(f"^{key}.*$", key + mem, text, count=1, flags=re.MULTILINE))
