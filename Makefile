@@ -27,7 +27,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck .ci/run tools/slurm-sandbox tests/node/fetch-guest
+	shellcheck -x retorta $(wildcard launcher/*/*.sh) .ci/run tools/slurm-sandbox tests/node/fetch-guest
 
 gpu: install
 	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'

@@ -1,14 +1,10 @@
 import os
-import shutil
-import subprocess
-import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import tiny
-from support import ROOT, Retorta, missing
+from support import Retorta, slurm_sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -16,6 +12,12 @@ settings.load_profile("seeded")
 # Tests may be run on a cluster, or in a shell that points at a sandbox. They talk to their own Slurm only.
 for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_"))]:
     del os.environ[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_state(tmp_path_factory):
+    """What Retorta has learnt of the user's clusters must not reach the tests, nor the other way."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(scope="session")
@@ -32,18 +34,9 @@ def retorta(tmp_path):
 @pytest.fixture(scope="session")
 def sandbox():
     """The variables that point at a real Slurm of this session's own."""
-    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
-        missing("Slurm is not installed: on Debian, `sudo tools/slurm-sandbox install` gets it")
-    tool, folder = ROOT / "tools/slurm-sandbox", Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
     # Saving takes longer than the sandbox's five seconds when both cores are busy.
-    subprocess.run([tool, "up", folder, "--set", "KillWait=30"], check=True)
-    try:
-        shown = subprocess.check_output(["bash", "-c", 'eval "$("$0" env "$1")"; env -0', tool, folder], text=True)
-        variables = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
-        yield {name: variables[name] for name in ("SLURM_CONF", "MODULEPATH", "BASH_ENV")}
-    finally:
-        subprocess.run([tool, "down", folder], check=True)
-        shutil.rmtree(folder)
+    with slurm_sandbox("--set", "KillWait=30") as variables:
+        yield variables
 
 
 @pytest.fixture

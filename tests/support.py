@@ -1,9 +1,12 @@
 """Running Retorta as a user does, and reading what it leaves behind."""
 
+import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -37,6 +40,22 @@ def missing(reason):
     if os.environ.get("RETORTA_REQUIRE_ALL") == "1":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+@contextlib.contextmanager
+def slurm_sandbox(*options):
+    """A real Slurm, as the variables that point at it."""
+    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        missing("Slurm is not installed: on Debian, `sudo tools/slurm-sandbox install` gets it")
+    tool, folder = ROOT / "tools/slurm-sandbox", Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
+    subprocess.run([tool, "up", folder, *options], check=True)
+    try:
+        shown = subprocess.check_output(["bash", "-c", 'eval "$("$0" env "$1")"; env -0', tool, folder], text=True)
+        variables = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
+        yield {name: variables[name] for name in ("SLURM_CONF", "MODULEPATH", "BASH_ENV")}
+    finally:
+        subprocess.run([tool, "down", folder], check=True)
+        shutil.rmtree(folder)
 
 
 def wait_until(condition, seconds=120):

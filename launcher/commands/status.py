@@ -3,10 +3,12 @@
 import argparse
 import time
 from datetime import timedelta
+from pathlib import Path
 
 from launcher.commands.reporting import print_json, print_result
 from launcher.commands.selection import add_run_arguments, select_runs
-from launcher.runs.folder import Attempt
+from launcher.results.usage import describe_usage
+from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.status import Status, read_statuses
 
 EXAMPLES = """\
@@ -44,6 +46,8 @@ def _print_story(status: Status) -> None:
         took = f" for {_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
         steps = "" if attempt.last_step is None else f", steps {attempt.first_step} to {attempt.last_step}"
         print(f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}")
+    if not status.is_live and (usage := describe_usage(RunFolder(Path(status.path)))):
+        print("", *usage, sep="\n")
 
 
 def _describe_end(attempt: Attempt) -> str:

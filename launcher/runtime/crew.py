@@ -46,8 +46,9 @@ class Crew:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, number)
 
-    def kill(self) -> None:
-        if self._on_slurm:
+    def kill(self, *, job_is_ending: bool) -> None:
+        """In a job that is ending, srun can no longer kill its step, and Slurm is about to."""
+        if self._on_slurm and not job_is_ending:
             self._processes[0].terminate()  # which srun takes as an order to kill its step
             self._wait()
         self.signal_groups(signal.SIGKILL)

@@ -10,6 +10,7 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.node import budget
+from launcher.results import tensorboard
 from launcher.runs.folder import RunFolder
 from launcher.runs.follow import describe_progress
 from launcher.runtime.attempts import since_started_by_hand
@@ -98,8 +99,11 @@ class Job:
     def event(self, event: str, message: str | None = None, /, **details: Any) -> None:
         """Append to events.jsonl, and to the log if there is a message."""
         self.alive()
+        details = {"attempt": self._attempt} | details
         if self.rank == 0:
-            self._run.append_event(event, **{"attempt": self._attempt} | details)
+            self._run.append_event(event, **details)
+            if self.config.tensorboard:
+                tensorboard.write_event(self._run, event, details)
         if message:
             self.log(event, message)
 

@@ -35,7 +35,7 @@ def run_attempt(run: RunFolder, config: Config, attempt: Attempt, signals: Signa
             hung = _watch(run, config, attempt, crew, signals)
             exit_code = crew.exit_code()
         finally:
-            crew.kill()
+            crew.kill(job_is_ending=signals.terminated)
     reports = read_reports(run, attempt.number)
     all_completed = [report.end for report in reports] == ["completed"] * config.world_size
     return Evidence(
