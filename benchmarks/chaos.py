@@ -113,8 +113,11 @@ def _report(target: Target, kinds: list[str], total_steps: int) -> None:
         first = after[0]
         times = first["time"] - started[first["attempt"]], first["time"] - before[-1]["time"]
         rows[kind].append((before[-1]["step"] + 1 - first["step"], *times))
-    print(f"\n{'':22}{'faults':>7}{'steps redone':>14}{'median s to the first step: from restart':>42}{'from fault':>12}")
-    for kind, found in [*sorted(rows.items()), ("all", [row for found in rows.values() for row in found])]:
+    print(
+        f"\n{'':22}{'faults':>7}{'steps redone':>14}{'median s to the first step: from restart':>42}{'from fault':>12}"
+    )
+    every = [row for of_kind in rows.values() for row in of_kind]
+    for kind, found in [*sorted(rows.items()), ("all", every)]:
         redone, from_restart, from_fault = zip(*found, strict=True)
         medians = f"{statistics.median(from_restart):42.1f}{statistics.median(from_fault):12.1f}"
         print(f"{kind:22}{len(found):7}{sum(redone):14}{medians}")
