@@ -76,7 +76,8 @@ def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
     from jobs.training.meter import Meter
     from launcher.backends.local import run_in_process
     from launcher.config.compose import compose
-    from launcher.submission import freeze
+    from launcher.submission.checking import locate
+    from launcher.submission.freeze import Freezer
     from launcher.submission.request import make_request
 
     start_step, end_step = Meter.start_step, Meter.end_step
@@ -93,7 +94,7 @@ def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
 
     Meter.start_step, Meter.end_step = start_in_turn, end_and_answer
     request = make_request(compose([*work.words, *settings, f"name={os.getpid()}"]).config, may_download=True)
-    freeze.create(request, run := freeze.locate(request))
+    Freezer().create(request, run := locate(request))
     run_in_process(run)
 
 

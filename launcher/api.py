@@ -1,16 +1,20 @@
-"""The public API for jobs, Retorta's own and its users'. See docs/own-jobs.md.
+"""The public API: for writing jobs, Retorta's own and its users', and for submitting them. See docs/own-jobs.md.
 
 A job is a module in `jobs/` with `run(job: Job)`. It may also have a dataclass `Settings` for its `job.`
 keys, and two functions that are called before anything is queued: `check(preflight: Preflight)`, and
 `plan(preflight: Preflight, places: list[Place]) -> list[Estimate]`, which tells the memory that it needs.
+
+From a notebook, `submit`, `sweep`, `get_run` and `list_runs` give `Run`s.
 """
 
+from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
 from launcher.config.units import format_bytes, parse_mib
-from launcher.errors import JobError, MissingInput, RequestError, Stopped, suggest
+from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
+from launcher.runs.status import Status
 from launcher.runtime.job import Job
 from launcher.submission.estimates import Estimate, Place
 from launcher.submission.preflight import Preflight
@@ -29,13 +33,20 @@ __all__ = [
     "Preflight",
     "Refit",
     "RequestError",
+    "Run",
+    "Status",
     "Stopped",
     "Train",
+    "Transient",
     "detect_encoding",
     "format_bytes",
+    "get_run",
+    "list_runs",
     "parse_mib",
     "remove_drafts",
     "setting",
+    "submit",
     "suggest",
+    "sweep",
     "whole_folder",
 ]

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import importlib.machinery
 import importlib.util
+import keyword
 import re
 import sys
 from pathlib import Path
@@ -13,10 +14,12 @@ from typing import Any
 
 from launcher.config.fields import build, setting
 from launcher.config.schema import JobSettings
+from launcher.config.units import format_bytes
 from launcher.errors import RequestError
-from launcher.locations import IMPORT_ROOT
+from launcher.locations import IMPORT_ROOT, PACKAGE
 
 BUILT_IN = IMPORT_ROOT / "jobs"
+_MAX_OWN_BYTES = 50 * 2**20
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 
 
@@ -33,9 +36,28 @@ class JobCode:
     def file(self) -> Path:
         return self.package / f"{self.name}.py"
 
+    def own_files(self) -> dict[str, Path]:
+        """Of a user's folder only the Python files, since data and results often lie beside them."""
+        if self.is_built_in:
+            return {}
+        sources = _files_of(self.package, "*.py")
+        if (size := sum(path.stat().st_size for path in sources.values())) > _MAX_OWN_BYTES:
+            largest = max(sources, key=lambda name: sources[name].stat().st_size)
+            raise RequestError(
+                f"The Python files in {self.package} take {format_bytes(size)}, over the limit of "
+                f"{format_bytes(_MAX_OWN_BYTES)} for frozen code: move out what is not your code, such as {largest}."
+            )
+        return sources
+
+    def files_to_freeze(self) -> dict[str, Path]:
+        """By their paths under a run's `code/`."""
+        return _files_of(PACKAGE, "*.py") | (self.own_files() or _files_of(self.package, "*.*"))
+
     def load(self) -> ModuleType:
         """Import by location: the user's package and ours are both called `jobs`, and a run has one."""
-        if "jobs" not in sys.modules:
+        if [Path(path).resolve() for path in getattr(sys.modules.get("jobs"), "__path__", [])] != [self.package]:
+            for name in [name for name in sys.modules if name.partition(".")[0] == "jobs"]:
+                del sys.modules[name]
             spec = importlib.machinery.PathFinder.find_spec("jobs", [str(self.package.parent)])
             assert spec, "the job's file is in that folder"
             spec.submodule_search_locations = [str(self.package)]
@@ -61,6 +83,12 @@ class JobCode:
             ) from None
 
 
+def _files_of(package: Path, pattern: str) -> dict[str, Path]:
+    paths = (path for path in sorted(package.rglob(pattern)) if path.suffix != ".pyc" and path.is_file())
+    named = {str(path.relative_to(package.parent)): path for path in paths}
+    return {name: path for name, path in named.items() if "/." not in name}  # such as .ipynb_checkpoints
+
+
 def find_job(name: str) -> JobCode:
     """A job is the user's when they have its module and it has no built-in namesake, or they have its YAML too."""
     own, built_in = JobCode(name, Path.cwd().resolve() / "jobs"), JobCode(name, BUILT_IN)
@@ -76,16 +104,19 @@ def find_job(name: str) -> JobCode:
 
 def build_settings(module: ModuleType | None, values: dict[str, Any]) -> Any:
     """The `job.` section as the job's `Settings`, or else as a dataclass with whatever keys it has."""
-    if schema := getattr(module, "Settings", None):
-        if not (dataclasses.is_dataclass(schema) and issubclass(schema, JobSettings)):  # type: ignore[arg-type]
-            raise RequestError("A job's `Settings` must be a dataclass that extends launcher.api.JobSettings.")
-        return build(schema, values, "job.")  # type: ignore[arg-type]
-    common = {field.name for field in dataclasses.fields(JobSettings)}
-    own = {key: _guess_type(value) for key, value in values.items() if key not in common}
-    if odd := [key for key in own if not key.isidentifier()]:
-        raise RequestError(f"job.{odd[0]} cannot be a key: use letters, digits and underscores.")
-    fields = [(key, Any, setting(None, "")) for key in own]
-    return build(dataclasses.make_dataclass("Settings", fields, bases=(JobSettings,)), values | own, "job.")
+    schema: Any = getattr(module, "Settings", JobSettings)
+    if not (isinstance(schema, type) and dataclasses.is_dataclass(schema) and issubclass(schema, JobSettings)):
+        raise RequestError("A job's `Settings` must be a dataclass that extends launcher.api.JobSettings.")
+    declared = {field.name for field in dataclasses.fields(schema)}
+    others = {key: value for key, value in values.items() if key not in declared}
+    if not others or not (schema is JobSettings or getattr(schema, "takes_other_keys", False)):
+        return build(schema, values, "job.")
+    if odd := [key for key in others if not key.isidentifier() or keyword.iskeyword(key)]:
+        raise RequestError(f"job.{odd[0]} cannot be a key: use letters, digits and underscores, and no Python keyword.")
+    extended = dataclasses.make_dataclass(
+        "Settings", [(key, Any, setting(None, "")) for key in others], bases=(schema,)
+    )
+    return build(extended, values | (_guess_type(others) if schema is JobSettings else others), "job.")
 
 
 def _guess_type(value: Any) -> Any:

@@ -18,6 +18,7 @@ def main() -> None:
     from launcher.errors import RequestError
     from launcher.runtime.processes import frozen_command, frozen_environment
     from launcher.submission import freeze
+    from launcher.submission.checking import locate
     from launcher.submission.planning import plan_request
     from launcher.submission.request import make_request
 
@@ -25,13 +26,13 @@ def main() -> None:
         if not slurm.on_compute_node():
             raise RequestError("This script would train on the login node: give it to sbatch.")
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
-        run = freeze.locate(request)
+        run = locate(request)
         if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
             request = plan_request(request, request.config, partitions.query_partitions_of(request.config.cluster), run)
         if not run.exists():
-            freeze.create(request, run)
+            freeze.Freezer().create(request, run)
         elif all(attempt.outcome != "completed" for attempt in run.attempts()):
-            freeze.update(request, run)  # this may be a new script, with more memory or time
+            freeze.update(request.config, run)  # this may be a new script, with more memory or time
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)
         sys.exit(2)

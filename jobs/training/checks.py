@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from jobs.data.columns import Columns
 from jobs.data.examples import Example
 from jobs.data.limits import SAMPLE_ROWS
 from jobs.data.reading import describe_skipped, open_readers
 from jobs.models.locate import SHAPES, ModelFiles, locate
-from launcher.api import Config, JobSettings, Preflight, RequestError, setting, suggest
+from launcher.api import Config, Data, JobSettings, Preflight, RequestError, setting, suggest
 
 _NEEDS = {
     "causal": "a causal model, which learns from prompts and responses, text or messages",
@@ -29,16 +30,50 @@ class DataSample:
     columns: Columns
     examples: list[Example]
     """The first of the training split."""
+    fingerprints: dict[str, str]
+    hub_addresses: dict[str, Any]
+    """By split, with the commit that was read, so that the job reads the same."""
+    notes: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class _ComingModel(ModelFiles):
+    """The files of a run's base model, with what training will change of them."""
+
+    coming_labels: list[str] | None = None
+    coming_layers: int | None = None
+
+    @property
+    def labels(self) -> list[str] | None:
+        return self.coming_labels
+
+    @property
+    def layers(self) -> int | None:
+        return self.coming_layers
 
 
 def check_data(preflight: Preflight) -> DataSample:
-    readers, first_rows = open_readers(preflight.config.data), {}
+    sample = preflight.once(_read_sample, preflight.config.data)
+    preflight.inputs |= sample.fingerprints
+    preflight.notes += sample.notes
+    preflight.config.data = dataclasses.replace(preflight.config.data, **sample.hub_addresses)
+    preflight.found["data"] = sample
+    return sample
+
+
+def _read_sample(data: Data) -> DataSample:
+    readers, first_rows, fingerprints, notes = open_readers(data), {}, {}, []
+    addresses: dict[str, Any] = {}
     for name, reader in readers.items():
-        preflight.inputs[f"data.{name}"] = reader.fingerprint(quick=True)
+        fingerprints[f"data.{name}"] = reader.fingerprint(quick=True)
         first_rows[name] = list(itertools.islice(reader, SAMPLE_ROWS))
-        source = getattr(preflight.config.data, name) or "the built-in sample"
+        source = getattr(data, name) or "the built-in sample"
+        if getattr(data, name) and not Path(source).is_absolute():
+            from jobs.data.hub import pinned_address  # its library is slow to import
+
+            addresses[name] = pinned_address(source, reader.files)
         count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
-        preflight.notes.append(f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}")
+        notes.append(f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}")
     if len(first_rows["train"]) < 2 and "valid" not in readers:
         raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
     if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen
@@ -47,8 +82,7 @@ def check_data(preflight: Preflight) -> DataSample:
             check_labels(examples, classes, f"data.{name}", "data.train")
         if classes != {None} and len(classes) < 2:
             raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
-    sample = preflight.found["data"] = DataSample(readers["train"].columns, first_rows["train"])
-    return sample
+    return DataSample(readers["train"].columns, first_rows["train"], fingerprints, addresses, notes)
 
 
 def sample_data(preflight: Preflight) -> DataSample:
@@ -63,10 +97,32 @@ def find_model(preflight: Preflight, key: str) -> ModelFiles:
         name = _model_name(preflight, key)
         is_folder = Path(name).is_absolute() and Path(name, "config.json").is_file()
         preflight.found[label] = (
-            ModelFiles(name, Path(name), None) if is_folder else locate(name, label, download=False)
+            ModelFiles(name, Path(name), None) if is_folder else _locate(preflight, name, label, download=False)
         )
     files: ModelFiles = preflight.found[label]
     return files
+
+
+def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> ModelFiles:
+    """A result that is yet to come is known by the model that its run starts from."""
+    if not (parent := preflight.unfinished.get(name)):
+        return preflight.once(locate, name, label, download=download)
+    layers = parent.job.get("student_layers")
+    if not (start := parent.job.get("teacher" if layers else "student") or parent.job.get("model")):
+        raise RequestError(
+            f"{label} is to come from {parent.name}, which names no job.model to check it by: submit when it has ended."
+        )
+    base = _locate(preflight, start, f"{label}'s base", download=download)
+    labels = base.labels
+    if base.family == "classifier" and parent.job["name"] in ("finetune", "distill"):
+        examples = preflight.once(_read_sample, parent.data).examples
+        if len(examples) >= SAMPLE_ROWS:  # it may have more classes than were seen; the job will tell
+            examples = examples + sample_data(preflight).examples
+        labels = sorted({example.label for example in examples if example.label is not None} | set(labels or ()))
+    is_adapter = bool(parent.train.lora_rank) and parent.job["name"] != "refit"
+    return _ComingModel(
+        base.name, base.folder, base.revision, base if is_adapter else base.base, labels, layers or base.layers
+    )
 
 
 def _model_name(preflight: Preflight, key: str) -> str:
@@ -85,8 +141,8 @@ def check_labels(examples: list[Example], classes: Collection[str | None], key: 
 def pin_model(preflight: Preflight, key: str) -> ModelFiles:
     """Find the model that the setting `job.KEY` names, so that the job loads this very one."""
     label = f"job.{key}"
-    files = preflight.found[label] = locate(_model_name(preflight, key), label, download=preflight.may_download)
-    preflight.inputs[label] = files.pin
+    files = _locate(preflight, _model_name(preflight, key), label, download=preflight.may_download)
+    preflight.found[label], preflight.inputs[label] = files, preflight.once(getattr, files, "pin")
     if files.needs_own_code and not preflight.settings.trust_remote_code:
         raise RequestError(f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true.")
     return files

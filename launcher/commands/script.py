@@ -17,14 +17,17 @@ from launcher.submission.resources import resolve_resources
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="key=value", help="as for a submission")
+    parser.set_defaults(own_command=[])
 
 
 def main(args: argparse.Namespace) -> int:
-    config = compose(args.settings).config
+    config = compose(args.settings, command=args.own_command).config
     if config.cluster.scheduler != "slurm":
         raise RequestError("A script is written for a cluster: name one, as in +cluster=carbono.")
     if config.debug:
         raise RequestError("debug=true runs in this process, not from a script: drop it.")
+    if config.after or any(str(value).startswith("run:") for value in config.job.values()):
+        raise RequestError("A script cannot wait for a run of yours: drop after= and run:, and name a model's folder.")
     asked, live = with_job_defaults(config), partitions.query_partitions_of(config.cluster)
     config = resolve_resources(asked, live)
     try:

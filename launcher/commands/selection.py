@@ -1,4 +1,4 @@
-"""The `NAME ... runs_dir=FOLDER` arguments that verbs share."""
+"""The `NAME ... runs_dir=FOLDER` arguments that verbs share. A name is that of a run or of a sweep."""
 
 import argparse
 from pathlib import Path
@@ -6,19 +6,26 @@ from pathlib import Path
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.runs.folder import RunFolder, find_run, list_runs
+from launcher.runs.folder import RunFolder, list_runs
+from launcher.submission.sweeps import find_runs
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("runs", nargs="*", metavar="NAME", help=f"{help}; add runs_dir=FOLDER if not in ./runs")
 
 
-def select_runs(words: list[str]) -> tuple[list[RunFolder], bool]:
-    """The runs that were named, or else all of them, oldest first; and whether any was named."""
+def split_words(words: list[str]) -> tuple[Path, list[str]]:
+    """The folder of the runs, and the other words."""
     settings = [word for word in words if word.lstrip("+").startswith("runs_dir=")]
-    runs_dir = Path(parse_overrides(settings).get("runs_dir") or Config().runs_dir).expanduser().resolve()
-    if names := [word for word in words if word not in settings]:
-        return [find_run(runs_dir, name) for name in names], True
-    if not (runs := list_runs(runs_dir)) and settings and not runs_dir.is_dir():
+    runs_dir = Path(str(parse_overrides(settings).get("runs_dir") or Config().runs_dir)).expanduser().resolve()
+    return runs_dir, [word for word in words if word not in settings]
+
+
+def select_runs(words: list[str]) -> tuple[list[RunFolder], bool]:
+    """The runs that were named, a sweep standing for its points, or else all, oldest first; and whether any was."""
+    runs_dir, names = split_words(words)
+    if names:
+        return list(dict.fromkeys(run for name in names for run in find_runs(runs_dir, name))), True
+    if not (runs := list_runs(runs_dir)) and words and not runs_dir.is_dir():
         raise RequestError(f"There is no folder {runs_dir}: check runs_dir=.")
     return runs, False

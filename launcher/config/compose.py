@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.fields import build
@@ -27,8 +28,48 @@ class Composed:
     cluster_was_named: bool
 
 
-def compose(words: list[str], default_job: str | None = None) -> Composed:
-    overrides = parse_overrides(words)
+def compose(words: list[str], default_job: str | None = None, command: Sequence[str] = ()) -> Composed:
+    """`command` is what follows `--`, which becomes `job.command`."""
+    return Composer(default_job, command)(words)
+
+
+@dataclasses.dataclass
+class Composer:
+    """Composes the points of a sweep, reading the files once for all that choose the same ones."""
+
+    default_job: str | None = None
+    command: Sequence[str] = ()
+    _files: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, words: list[str]) -> Composed:
+        choices, overrides = _choose_files(parse_overrides(words))
+        if repr(choices) not in self._files:
+            self._files[repr(choices)] = _compose_files(choices)
+        from_files, chosen = self._files[repr(choices)]
+        if not chosen["job"] and self.default_job:
+            return self([*words, f"job={self.default_job}"])
+        if not chosen["job"]:
+            raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
+        if self.command:
+            if "command" not in (from_files.get("job") or {}):
+                raise RequestError(f"job={chosen['job']} takes no command after --: drop it, or use job=script.")
+            if any(re.search("[\ud800-\udfff]", word) for word in self.command):
+                raise RequestError("The command is not valid UTF-8: rename its files, or set a UTF-8 locale.")
+            overrides["job.command"] = list(self.command)
+        defaults = dataclasses.asdict(Config())
+        defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"]
+        config = build(Config, _resolve(defaults, from_files, overrides))
+        if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
+            return self([*words, f"env={config.cluster.default_env}"])
+        if not isinstance(config.job["name"], str):
+            raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
+        if config.env.conda and config.env.venv:
+            raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
+        return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")
+
+
+def _choose_files(overrides: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The option of each group that was named, and the other overrides."""
     choices = {group: str(overrides.pop(group)) for group in _GROUP_DEFAULTS if group in overrides}
     wanted_env = choices.pop("env", None)
     for group, option in choices.items():
@@ -38,22 +79,7 @@ def compose(words: list[str], default_job: str | None = None) -> Composed:
         choices["env"] = wanted_env
     elif wanted_env:
         choices["env"], overrides = "current", _environment_without_file(wanted_env) | overrides
-
-    from_files, chosen = _compose_files(choices)
-    if not chosen["job"] and default_job:
-        return compose([*words, f"job={default_job}"])
-    if not chosen["job"]:
-        raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
-    defaults = dataclasses.asdict(Config())
-    defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"]
-    config = build(Config, _resolve(defaults, from_files, overrides))
-    if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
-        return compose([*words, f"env={config.cluster.default_env}"])
-    if not isinstance(config.job["name"], str):
-        raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
-    if config.env.conda and config.env.venv:
-        raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
-    return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")
+    return choices, overrides
 
 
 def _is_option(group: str, option: str) -> bool:
@@ -86,19 +112,35 @@ def _compose_files(choices: dict[str, str]) -> tuple[Any, dict[str, str | None]]
     except (HydraException, ValueError) as error:
         raise RequestError(f"The files in conf/ do not compose: {_first_line(error)}") from None
     chosen = {group: composed.hydra.runtime.choices[group] for group in _GROUP_DEFAULTS}
-    return OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]), chosen
+    without_hydra = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    return OmegaConf.to_container(without_hydra) or {}, chosen
 
 
-def _resolve(defaults: dict[str, Any], from_files: DictConfig, overrides: dict[str, Any]) -> Any:
+def _resolve(defaults: dict[str, Any], from_files: dict[str, Any], overrides: dict[str, Any]) -> Any:
     """Plain values. Overrides go in first, so that `${train.lr}` in a file sees the command line's."""
+    merged = _merge(defaults, from_files)
+    if not re.search(r"\$\{|\?\?\?", repr(from_files)):  # OmegaConf would be most of the time of a sweep
+        return with_overrides(merged, overrides)
     try:
-        merged = OmegaConf.merge(defaults, OmegaConf.to_container(from_files) or {})
-        for key, value in overrides.items():
-            OmegaConf.update(merged, key, _literal(value), merge=isinstance(value, dict))
-        return OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        escaped = with_overrides(merged, {key: _literal(value) for key, value in overrides.items()})
+        return OmegaConf.to_container(OmegaConf.create(escaped), resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None) or "a key"
         raise RequestError(f"Cannot work out {key} ({_first_line(error)}): give it a plain value.") from None
+
+
+def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    for key, value in overrides.items():
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        values = _merge(values, value)
+    return values
+
+
+def _merge(base: Any, update: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(update, dict)):
+        return update
+    return base | {key: _merge(base.get(key), value) for key, value in update.items()}
 
 
 def _literal(value: Any) -> Any:

@@ -15,12 +15,17 @@ _CLOSERS = {"'": "'", '"': '"', "[": "]", "{": "}"}
 
 def parse_overrides(words: list[str]) -> dict[str, Any]:
     """Values by dotted key. A leading plus is dropped: the schema, not the sign, says if a key exists."""
-    overrides = {}
-    for word in words:
-        if not (match := _OVERRIDE.fullmatch(word)):
-            raise RequestError(f"Cannot read {word!r}: write settings as key=value, with no space around =.")
-        overrides[match[1]] = _parse_value(match[1], match[2])
-    return overrides
+    return {key: _parse_value(key, text) for key, text in map(split_override, words)}
+
+
+def split_override(word: str) -> tuple[str, str]:
+    if not (match := _OVERRIDE.fullmatch(word)):
+        raise RequestError(f"Cannot read {word!r}: write settings as key=value, with no space around =.")
+    return match[1], match[2]
+
+
+def is_override(word: str) -> bool:
+    return bool(_OVERRIDE.fullmatch(word))
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -24,6 +24,7 @@ from launcher.runtime.job import Job
 from launcher.runtime.log import start_log
 from launcher.runtime.pulse import Pulse
 from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
+from launcher.submission.chains import check_in_job
 
 _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "safetensors", "numpy")
 
@@ -51,6 +52,7 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             pulse.update(device=job.device)
             module = code.load()
             job.settings = build_settings(module, config.job)
+            check_in_job(job, module)
             module.run(job)
     except Stopped:
         pulse.update(end="stopped")

@@ -1,80 +1,115 @@
 """Making a run's folder, with copies of the code and config that no later edit or upgrade can reach."""
 
 import dataclasses
-import itertools
+import os
 import shutil
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from launcher import __version__, files
 from launcher.backends.script import render_script
-from launcher.config.stored import dump_yaml
+from launcher.catalog import JobCode
+from launcher.config.schema import Config
+from launcher.config.stored import dump_yaml, load_yaml
 from launcher.errors import RequestError
-from launcher.locations import PACKAGE
 from launcher.runs.folder import FORMAT_VERSION, RunFolder
 from launcher.submission.request import Request
 
-
-def locate(request: Request) -> RunFolder:
-    """The request's folder. If it exists, it holds this same run."""
-    runs_dir, name = Path(request.config.runs_dir), request.config.name or request.default_name
-    if request.is_fresh:
-        names = itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
-        return RunFolder(next(runs_dir / name for name in names if not (runs_dir / name).exists()))
-    run = RunFolder(runs_dir / name)
-    if not run.exists():
-        if run.path.exists():
-            raise RequestError(f"{run.path} exists and is not a run: choose another name= or runs_dir=.")
-        return run
-    before, now = run.manifest()["identity"], request.identity
-    if changed := sorted(key for key in before | now if before.get(key) != now.get(key)):
-        changes = "; ".join(f"{k} was {before.get(k, 'the default')}, is {now.get(k, 'the default')}" for k in changed)
-        raise RequestError(f"The run {name} exists with other settings ({changes}): choose another name=.")
-    return run
+_WORK = "work"
 
 
-def create(request: Request, run: RunFolder) -> None:
-    """The folder appears whole or not at all."""
-    draft = RunFolder(files.draft_beside(run.path))
-    try:
-        for folder in (draft.log_file.parent, draft.state_dir, draft.checkpoints_dir):
-            folder.mkdir(parents=True)
-        if not request.config.debug:
-            _copy_code(request, draft.code_dir)
-        _write_request(request, run, draft, _config_values(request, run))
-        files.write_json(
-            draft.manifest_file,
-            {
-                "format": FORMAT_VERSION,
-                "retorta": __version__,
-                "created": round(time.time(), 3),
-                "identity": request.identity,
-                "inputs": request.inputs,
-            },
-        )
-        draft.path.rename(run.path)
-    except OSError as error:
-        if run.exists():
-            raise RequestError(f"{run.name} was just started by another command: `status` shows it.") from None
-        raise RequestError(f"Cannot write {run.path} ({error.strerror}): choose another runs_dir=.") from None
-    finally:
-        shutil.rmtree(draft.path, ignore_errors=True)
+@dataclasses.dataclass
+class Freezer:
+    """The runs of one command share the files of `code/` by hard links, which spares a sweep time and quota."""
+
+    _first_copies: dict[JobCode, tuple[Path, list[str]]] = dataclasses.field(default_factory=dict)
+
+    def create(self, request: Request, run: RunFolder) -> None:
+        """The folder appears whole or not at all."""
+        draft = RunFolder(files.draft_beside(run.path))
+        manifest = {
+            "format": FORMAT_VERSION,
+            "retorta": __version__,
+            "created": round(time.time(), 3),
+            "source": str(Path.cwd()),
+            "identity": request.identity,
+            "inputs": request.inputs,
+        }
+        try:
+            for folder in (draft.log_file.parent, draft.state_dir, draft.checkpoints_dir):
+                folder.mkdir(parents=True)
+            if not request.config.debug:
+                self._copy_code(request.code, draft.code_dir, run.code_dir)
+            _fill_work(request, draft)
+            _write_request(request.config, run, draft, _config_values(request.config, run))
+            files.write_json(draft.manifest_file, manifest)
+            draft.path.rename(run.path)
+        except OSError as error:
+            if run.exists():
+                raise RequestError(f"{run.name} was just started by another command: `status` shows it.") from None
+            raise RequestError(f"Cannot write {run.path} ({error.strerror}): choose another runs_dir=.") from None
+        finally:
+            shutil.rmtree(draft.path, ignore_errors=True)
+
+    def refreeze(self, request: Request, run: RunFolder) -> None:
+        """Give a stopped run today's code, the user's and Retorta's, and record that."""
+        manifest, after = run.manifest(), request.identity.get("code")
+        record = {
+            "code_before": manifest["identity"].get("code"),
+            "code": after,
+            "retorta_before": manifest["retorta"],
+            "retorta": __version__,
+            "after_attempt": len(run.attempts()),
+        }
+        with _writing(run):
+            with files.whole_folder(run.code_dir) as draft:
+                self._copy_code(request.code, draft, run.code_dir)
+            _fill_work(request, run)
+            _write_request(request.config, run, run, _config_values(request.config, run))
+            manifest["identity"] |= {"code": after} if after else {}
+            history = [*manifest.get("refrozen", []), {"time": round(time.time(), 3), **record}]
+            files.write_json(run.manifest_file, manifest | {"retorta": __version__, "refrozen": history})
+            run.append_event("refrozen", **record)
+
+    def _copy_code(self, code: JobCode, draft: Path, final: Path) -> None:
+        if code in self._first_copies:
+            first, names = self._first_copies[code]
+            try:
+                _make_folders(draft, names)
+                for name in names:
+                    os.link(f"{first}/{name}", f"{draft}/{name}")
+                return
+            except OSError:  # not every file system has hard links
+                shutil.rmtree(draft, ignore_errors=True)
+        sources = code.files_to_freeze()
+        _copy(sources, draft)
+        (draft / "jobs/__init__.py").touch()  # or an installed `jobs` would win over a folder without one
+        self._first_copies[code] = final, list({*sources, "jobs/__init__.py"})
 
 
-def update(request: Request, run: RunFolder) -> None:
+def update(config: Config, run: RunFolder) -> None:
     """Give a stopped run its new resources. It keeps its code, so it gets only keys which that code knows."""
-    stored = yaml.safe_load(run.config_file.read_text(encoding="utf-8"))
-    values = _known_keys(_config_values(request, run), stored)
+    stored = load_yaml(run.config_file.read_text(encoding="utf-8"))
+    values = _known_keys(_config_values(config, run), stored)
     for section, name in (key.split(".") for key in stored["planned"]):  # its checkpoints are of that method
         values[section][name] = stored[section][name]
-    _write_request(request, run, run, values | {"planned": stored["planned"]})
+    with _writing(run):
+        _write_request(config, run, run, values | {"planned": stored["planned"]})
 
 
-def _config_values(request: Request, run: RunFolder) -> dict[str, Any]:
-    return dataclasses.asdict(request.config) | {"name": run.name}
+@contextmanager
+def _writing(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot write in {run.path} ({error.strerror}): mend that, and try again.") from None
+
+
+def _config_values(config: Config, run: RunFolder) -> dict[str, Any]:
+    return dataclasses.asdict(config) | {"name": run.name}
 
 
 def _known_keys(new: Any, stored: Any) -> Any:
@@ -83,19 +118,35 @@ def _known_keys(new: Any, stored: Any) -> Any:
     return {key: _known_keys(new[key], value) if key in new else value for key, value in stored.items()}
 
 
-def _write_request(request: Request, run: RunFolder, target: RunFolder, values: dict[str, Any]) -> None:
-    if request.config.cluster.scheduler == "slurm" and not request.config.debug:
-        files.write_text(target.script_file, render_script(request.config, run))
+def _write_request(config: Config, run: RunFolder, target: RunFolder, values: dict[str, Any]) -> None:
+    if config.cluster.scheduler == "slurm" and not config.debug:
+        files.write_text(target.script_file, render_script(config, run))
     files.write_text(target.config_file, dump_yaml(values))
 
 
-def _copy_code(request: Request, target: Path) -> None:
-    """Of a user's folder only the Python files, since data and results often lie beside them."""
-    packages = ((PACKAGE, "*.py"), (request.code.package, "*.*" if request.code.is_built_in else "*.py"))
-    for package, pattern in packages:
-        for source in package.rglob(pattern):
-            if source.is_file() and source.suffix != ".pyc":
-                copy = target / source.relative_to(package.parent)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, copy)
-    (target / "jobs" / "__init__.py").touch()  # or an installed `jobs` would win over a folder without one
+def _fill_work(request: Request, run: RunFolder) -> None:
+    """Copies and not hard links, since a program may write to them. What it wrote itself is kept."""
+    work, record = run.path / _WORK, run.state_dir / "work.json"
+    copies, links = request.preflight.copies, request.preflight.links
+    for name in files.read_json(record) or []:
+        if name in copies or (work / name).is_symlink() or name.endswith(".py"):  # a stale module would be imported
+            (work / name).unlink(missing_ok=True)
+    if not copies and not links:
+        return
+    _copy(copies, work)
+    _make_folders(work, list(links))
+    for name, source in links.items():
+        if not os.path.lexists(work / name):
+            (work / name).symlink_to(source)
+    files.write_json(record, [*copies, *links])
+
+
+def _copy(sources: Mapping[str, Path], target: Path) -> None:
+    _make_folders(target, list(sources))
+    for name, source in sources.items():
+        shutil.copy2(source, target / name)
+
+
+def _make_folders(target: Path, file_names: list[str]) -> None:
+    for folder in sorted({name.rpartition("/")[0] for name in file_names}):
+        (target / folder).mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,13 @@
 """What a job's `check` and `plan` are given."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 from launcher.config.schema import Config
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -24,3 +28,19 @@ class Preflight:
     """Those that `plan` may choose. Until it has, `config` holds their plainest values."""
     found: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The job's own: what `check` has read, so that `plan` need not read it again."""
+    unfinished: dict[str, Config] = dataclasses.field(default_factory=dict)
+    """The folders that `run:NAME` stands for and that do not exist yet, each with the config of its run."""
+    is_frozen: bool = False
+    """True when a run that exists is checked again: by `resume`, or in the job once its parents have ended."""
+    copies: dict[str, Path] = dataclasses.field(default_factory=dict)
+    """Fill it with more code to freeze, by its path under the run's `work/`. It counts in the run's identity."""
+    links: dict[str, Path] = dataclasses.field(default_factory=dict)
+    """Likewise for data, which is linked to and not copied."""
+    _shared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+
+    def once(self, compute: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        """Call a slow function, unless another point of the sweep did with arguments of the same repr."""
+        key = repr((compute, arguments, keywords))
+        if key not in self._shared:
+            self._shared[key] = compute(*arguments, **keywords)
+        return cast(T, self._shared[key])

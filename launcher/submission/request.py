@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import glob
-import hashlib
-import json
 import os
 import re
 from pathlib import Path
@@ -15,8 +13,11 @@ from launcher.catalog import JobCode, build_settings, find_job
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.submission.chains import link_parents, unfinished_results
+from launcher.submission.identity import digest, digest_files, identify
 from launcher.submission.method import keys_at_auto, with_plain_method
 from launcher.submission.preflight import Preflight
+from launcher.submission.tokens import refuse_tokens
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3
@@ -49,8 +50,7 @@ class Request:
     def default_name(self) -> str:
         if self.is_fresh:
             return ("debug-" if self.config.debug else "") + self.code.name
-        digest = hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()
-        return f"{self.code.name}-{digest[:8]}"
+        return f"{self.code.name}-{digest(self.identity)[:8]}"
 
 
 def with_job_defaults(config: Config) -> Config:
@@ -72,19 +72,31 @@ def settle(config: Config, module: ModuleType | None) -> tuple[Config, Any]:
     return config, settings
 
 
-def make_request(config: Config, *, may_download: bool) -> Request:
-    request = make_unchecked_request(config, may_download=may_download)
+def make_request(
+    config: Config, *, may_download: bool, shared: dict[str, Any] | None = None, frozen: JobCode | None = None
+) -> Request:
+    """`shared` is the memory of `Preflight.once`. `frozen` is the code of a run that exists and keeps it."""
+    request = make_unchecked_request(config, may_download=may_download, code=frozen)
+    pins = dict(request.inputs)
+    preflight = dataclasses.replace(request.preflight, is_frozen=bool(frozen), _shared={} if shared is None else shared)
     if check := getattr(request.code.load_for_submission(), "check", None):
-        check(request.preflight)
-    return dataclasses.replace(request, identity=request.identity | request.inputs)
+        check(preflight)
+    preflight.inputs |= pins  # a parent is the same input before and after it ends
+    identity = request.identity | preflight.inputs
+    if own_code := request.code.own_files() | preflight.copies:
+        identity["code"] = preflight.once(digest_files, own_code)
+    return Request(request.code, preflight, identity)
 
 
-def make_unchecked_request(config: Config, *, may_download: bool) -> Request:
+def make_unchecked_request(config: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
     check_name(config.name)
-    code = find_job(config.job["name"])
+    refuse_tokens(config)
+    code = code or find_job(config.job["name"])
+    config, pins = link_parents(config)
     config, settings = settle(config, code.load_for_submission())
-    preflight = Preflight(with_plain_method(config), settings, may_download, open_keys=keys_at_auto(config))
-    return Request(code, preflight, _identity(config, settings, code))
+    preflight = Preflight(with_plain_method(config), settings, may_download, pins, open_keys=keys_at_auto(config))
+    preflight.unfinished = unfinished_results(config, pins)
+    return Request(code, preflight, identify(config, settings))
 
 
 def check_name(name: str | None) -> None:
@@ -120,18 +132,3 @@ def _absolute(path: str) -> str:
         return str(Path(path).expanduser().resolve())
     except (OSError, RuntimeError) as error:
         raise RequestError(f"Cannot work out the path {path} ({error}): write it in full.") from None
-
-
-def _identity(config: Config, settings: Any, code: JobCode) -> dict[str, Any]:
-    """Defaults are left out, so that a key added by a later release does not rename every run."""
-    identity: dict[str, Any] = {"cluster": config.cluster.name}
-    for key, owner, field in (*settings_in(config), *settings_in(settings, "job.")):
-        value = getattr(owner, field.name)
-        is_default = field.default_factory is not dataclasses.MISSING and value == field.default_factory()
-        is_section = key == "job" or key.startswith(("cluster.", "env."))
-        if rules_of(field).affects_result and not is_section and not is_default and key not in config.planned:
-            identity[key] = value
-    if not code.is_built_in:
-        sources = sorted(code.package.rglob("*.py"))
-        identity["code"] = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    return identity

@@ -7,7 +7,8 @@ from launcher.config.compose import compose
 from launcher.errors import Stopped
 from launcher.runtime import supervisor, worker
 from launcher.runtime.job import Job
-from launcher.submission import freeze
+from launcher.submission.checking import locate
+from launcher.submission.freeze import Freezer
 from launcher.submission.request import make_request
 from support import write_jsonl
 
@@ -35,8 +36,8 @@ def train(tmp_path, monkeypatch, models, labelled):
             defaults.append(labelled)
         config = compose([*defaults, *(word.format_map(models) for word in words)]).config
         request = make_request(config, may_download=True)
-        if not (run := freeze.locate(request)).exists():
-            freeze.create(request, run)
+        if not (run := locate(request)).exists():
+            Freezer().create(request, run)
         progress = Job.progress
 
         def ask_to_stop(job, step, *args, **options):

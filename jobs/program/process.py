@@ -1,0 +1,131 @@
+"""Running the user's program as a child of the worker: it hears the stop request, and its end is passed on."""
+
+import contextlib
+import ctypes
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from jobs.program.command import search_path
+from launcher.api import Job, JobError, Stopped
+
+_POLL_S = 0.2
+_LOOK_FOR_SAVES_S = 5.0
+_PR_SET_CHILD_SUBREAPER = 36
+_RESERVED_EXIT = 74  # the supervisor takes it for a full disk
+
+
+def run_program(job: Job, command: list[str]) -> None:
+    (work := job.path / "work").mkdir(exist_ok=True)
+    job.event("command", shlex.join(command), command=command)
+    saves = _Saves(job, [job.checkpoints_dir, work])
+    if not job.config.debug:
+        _adopt_orphans()
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # `scancel --signal` reaches the program, and this process too
+    try:
+        program = subprocess.Popen(command, cwd=work, env=_environment(job, work))
+    except OSError as error:
+        raise JobError(f"Cannot start {command[0]} ({error.strerror}): is it in the job's environment?") from None
+
+    while program.poll() is None and not job.stop_requested:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            program.wait(_POLL_S)
+        saves.note_if_due()
+    if was_stopped := job.stop_requested:
+        _stop_all(job, signal.Signals[f"SIG{job.settings.stop_signal}"])
+    saves.note()
+    if was_stopped:  # whatever its status, since a program that has saved commonly exits with 0
+        raise Stopped
+    if program.returncode:
+        _end_like(job, program.returncode)
+
+
+def _environment(job: Job, work: Path) -> dict[str, str]:
+    own = {
+        "RETORTA_RUN_DIR": job.path,
+        "RETORTA_CHECKPOINTS": job.checkpoints_dir,
+        "RETORTA_DEVICE": job.device,
+        "RETORTA_SEED": job.config.seed,
+        "RETORTA_CPUS": job.cpus,
+        "RANK": job.rank,
+        "LOCAL_RANK": job.local_rank,
+        "WORLD_SIZE": job.world_size,
+        "PATH": search_path(),
+        "PWD": work,
+    }
+    defaults = {"OMP_NUM_THREADS": str(job.cpus)}
+    return defaults | dict(os.environ) | {name: str(value) for name, value in own.items()}
+
+
+def _adopt_orphans() -> None:
+    """A signal ends a wrapping shell at once, and the program under it must still be waited for."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _stop_all(job: Job, number: signal.Signals) -> None:
+    """Every process gets the signal, as under Slurm. How long they may take is for the supervisor to say."""
+    if processes := _descendants():
+        job.log("stop", f"sending {number.name} to the program")
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+    while _descendants():
+        time.sleep(_POLL_S / 4)
+
+
+def _descendants() -> list[psutil.Process]:
+    running = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
+
+
+def _end_like(job: Job, status: int) -> NoReturn:
+    """So that the supervisor tells a kill, which it may retry, from an error, which it never does."""
+    if job.config.debug or status == _RESERVED_EXIT:
+        raise JobError(f"The program exited with status {status}: its log shows why.")
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core worth having is the program's
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    raise SystemExit(status)
+
+
+class _Saves:
+    """A file that a resumable program writes in its run is progress, which entitles it to another restart."""
+
+    def __init__(self, job: Job, folders: list[Path]) -> None:
+        self._job, self._folders = job, folders if job.settings.resumable and job.rank == 0 else []
+        self._newest, self._due = self._newest_file(), time.monotonic()
+
+    def note_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.note()
+
+    def note(self) -> None:
+        """Once in an attempt is enough."""
+        if self._newest_file() > self._newest:
+            self._job.event("checkpoint")
+            self._folders = []
+        self._due = time.monotonic() + _LOOK_FOR_SAVES_S
+
+    def _newest_file(self) -> int:
+        newest = 0
+        for parent, folders, names in (found for folder in self._folders for found in os.walk(folder)):
+            folders[:] = [name for name in folders if name != "__pycache__"]
+            for name in names:
+                with contextlib.suppress(OSError):
+                    newest = max(newest, Path(parent, name).lstat().st_mtime_ns)
+        return newest

@@ -1,0 +1,69 @@
+"""`retorta resume`: continue stopped runs, and of a sweep only the points that stopped."""
+
+import argparse
+
+from launcher.commands.outcome import conclude_run, conclude_sweep, talking
+from launcher.commands.selection import split_words
+from launcher.config.overrides import is_override
+from launcher.errors import RequestError
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import read_status
+from launcher.submission.checking import needs_start, read_existing
+from launcher.submission.launching import follow_to_end
+from launcher.submission.resuming import Resumer
+from launcher.submission.starting import start
+from launcher.submission.sweeps import Sweep, find_runs, find_sweep
+
+EXAMPLES = """\
+  retorta resume teacher                      go on from the last checkpoint
+  retorta resume teacher mem=64G time=2d      with other resources
+  retorta resume teacher students             a run, and what stopped of the sweep behind it
+  retorta resume mine --refreeze              with the code as you have mended it
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="*", metavar="NAME | key=value", help="runs or sweeps, and changes that leave the result alone"
+    )
+    parser.add_argument("--refreeze", action="store_true", help="take the code as it is now, and record that")
+    parser.add_argument("--wait", action="store_true", help="follow it, and exit with its result")
+    parser.add_argument("--json", action="store_true", help="print the status as JSON, and the rest to stderr")
+
+
+def main(args: argparse.Namespace) -> int:
+    runs_dir, words = split_words(args.runs)
+    changes = [word for word in words if is_override(word) and not (runs_dir / word).is_dir()]
+    if not (names := [word for word in words if word not in changes]):
+        raise RequestError("Name the run or the sweep to resume: `retorta status` lists them.")
+    targets = [(find_sweep(runs_dir, name), find_runs(runs_dir, name)) for name in names]
+    with talking(as_json=args.json):
+        resumer = Resumer(changes, args.refreeze)
+        for sweep, runs in targets:
+            _resume(resumer, sweep, runs)
+    return max([_conclude(sweep, runs, args) for sweep, runs in targets])
+
+
+def _resume(resumer: Resumer, sweep: Sweep | None, runs: list[RunFolder]) -> None:
+    statuses = read_existing(runs)
+    if not (stopped := [run for run in runs if needs_start(statuses[run])]):
+        name, is_live = (sweep or runs[0]).name, any(status.is_live for status in statuses.values())
+        if is_live and (resumer.refreeze or any(not word.lstrip("+").startswith("cluster=") for word in resumer.words)):
+            raise RequestError(f"{name} is under way, and only what has stopped can be changed: cancel it first.")
+        print(f"No point of {name} has stopped." if sweep else f"{name} is already {statuses[runs[0]].state}.")
+        return
+    starts, notes = zip(*map(resumer.prepare, stopped), strict=True)
+    if sweep:
+        print(f"Resuming {len(stopped)} of the {len(runs)} points of {sweep.name}.")
+    for note in dict.fromkeys(note for lines in notes for note in lines):
+        print(note)
+    start(starts, sweep)
+
+
+def _conclude(sweep: Sweep | None, runs: list[RunFolder], args: argparse.Namespace) -> int:
+    if sweep:
+        return conclude_sweep(sweep, runs, wait=args.wait, as_json=args.json)
+    with talking(as_json=args.json):
+        status = read_status(runs[0])
+        status = follow_to_end(runs[0]) if args.wait and status.is_live else status
+    return conclude_run(status, as_json=args.json)

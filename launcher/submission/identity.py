@@ -1,0 +1,102 @@
+"""What makes two requests one run, and finding the folder of each."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from launcher.config.fields import rules_of, settings_in
+from launcher.config.schema import Config
+from launcher.errors import RequestError
+from launcher.runs.folder import RunFolder, list_runs
+
+Identity = dict[str, Any]
+
+
+def identify(config: Config, settings: Any) -> Identity:
+    """Defaults are left out, so that a key added by a later release does not rename every run."""
+    identity: Identity = {"cluster": config.cluster.name}
+    for key, owner, field in (*settings_in(config), *settings_in(settings, "job.")):
+        value = getattr(owner, field.name)
+        is_default = field.default_factory is not dataclasses.MISSING and value == field.default_factory()
+        is_section = key == "job" or key.startswith(("cluster.", "env."))
+        if rules_of(field).affects_result and not is_section and not is_default and key not in config.planned:
+            identity[key] = value
+    return identity
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def digest_files(named: Mapping[str, Path]) -> str:
+    try:
+        return digest({name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in named.items()})[:16]
+    except OSError as error:
+        raise RequestError(f"Cannot read {error.filename} to freeze it ({error.strerror}): mend or move it.") from None
+
+
+def differing_keys(before: Identity, now: Identity) -> list[str]:
+    return sorted(key for key in before | now if before.get(key) != now.get(key))
+
+
+def describe_difference(before: Identity, now: Identity) -> str:
+    def describe(key: str) -> str:
+        if key == "code":
+            return "your code has changed"
+        if key in ("data.train", "data.valid", "data.test") and key in before and key in now:
+            return f"{key} has other content"
+        return f"{key} was {before.get(key, 'the default')}, is {now.get(key, 'the default')}"
+
+    return "; ".join(map(describe, differing_keys(before, now)))
+
+
+def free_names(name: str) -> Iterator[str]:
+    return itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+
+
+@dataclasses.dataclass
+class Finder:
+    """Gives folders to the requests of one command, and never the same new one twice."""
+
+    runs_dir: Path
+    _given: set[str] = dataclasses.field(default_factory=set)
+    _by_identity: dict[str, RunFolder] | None = None
+
+    def named(self, name: str, identity: Identity) -> RunFolder:
+        run = RunFolder(self.runs_dir / name)
+        if not run.exists():
+            if run.path.exists():
+                raise RequestError(f"{run.path} exists and is not a run: choose another name= or runs_dir=.")
+        elif changed := differing_keys(before := run.manifest()["identity"], identity):
+            mend = ", or take the new code with `retorta resume --refreeze`" if changed == ["code"] else ""
+            raise RequestError(
+                f"The run {name} exists with other settings ({describe_difference(before, identity)}): "
+                f"choose another name={mend}."
+            )
+        return run
+
+    def earlier(self, identity: Identity) -> RunFolder | None:
+        """The oldest run of this identity, whatever its name."""
+        if self._by_identity is None:
+            self._by_identity = index_runs(list_runs(self.runs_dir))
+        return self._by_identity.get(digest(identity))
+
+    def unused(self, names: Iterable[str]) -> RunFolder:
+        name = next(name for name in names if name not in self._given and not (self.runs_dir / name).exists())
+        self._given.add(name)
+        return RunFolder(self.runs_dir / name)
+
+
+def index_runs(runs: list[RunFolder]) -> dict[str, RunFolder]:
+    """By the digest of their identities; of equals, the first."""
+    index: dict[str, RunFolder] = {}
+    for run in runs:
+        try:
+            index.setdefault(digest(run.manifest()["identity"]), run)
+        except (RequestError, OSError, ValueError, LookupError, TypeError):
+            continue  # somebody else's, or damaged: no reason to refuse a new run
+    return index
