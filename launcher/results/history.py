@@ -101,7 +101,9 @@ def format_setting(value: Any) -> str:
 
 
 def format_figure(value: float) -> str:
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:#.5g}".rstrip(".")
+    if not 1e-3 <= abs(value) < 1e15 and value:
+        return f"{value:.2e}"
+    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.4f}"
 
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

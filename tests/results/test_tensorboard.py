@@ -20,3 +20,8 @@ def test_tensorboard_reads_every_attempt_even_after_a_torn_record(tmp_path):
     write_event(run, "eval", {"attempt": 2, "step": 0, "split": "validação", "loss": 3})
     write_event(run, "checkpoint", {"attempt": 2, "step": 3, "bytes": 1})
     assert scalars(tmp_path) == {"train/loss": [(1, 2.5), (70_000, 0.5)], "validação/loss": [(0, 3)]}
+
+
+def test_a_run_writes_logs_only_if_asked(score):
+    assert scalars(score("a", "tensorboard=true"))["valid/loss"] == [(1, 5), (2, 4), (3, 3), (4, 2)]
+    assert not (score("b") / "tensorboard").exists()

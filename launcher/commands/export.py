@@ -1,0 +1,83 @@
+"""`retorta export`: choose a result, and run the job that exports it."""
+
+import argparse
+import re
+from pathlib import Path
+
+from launcher.commands.compare import add_ranking_argument
+from launcher.commands.outcome import conclude_run, talking
+from launcher.commands.selection import split_words
+from launcher.config.compose import compose
+from launcher.config.overrides import is_override
+from launcher.errors import RequestError
+from launcher.results.comparison import compare
+from launcher.results.history import History, format_figure, format_setting, read_histories
+from launcher.submission.launching import launch
+from launcher.submission.sweeps import find_runs
+
+EXAMPLES = """\
+  retorta export teacher                        to exports/teacher, on this machine
+  retorta export students --to best             the best run of a sweep
+  retorta export students +cluster=carbono      as a job
+  retorta export teacher job.precision=bf16     at half the size
+"""
+_LONGEST_NAME = 40
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="*", metavar="NAME | key=value", help="a run, or several or a sweep to take the best of"
+    )
+    parser.add_argument("--to", metavar="FOLDER", help="a new or empty folder, by default exports/NAME")
+    add_ranking_argument(parser)
+    parser.add_argument("--wait", action="store_true", help="follow a submitted export and exit with its result")
+    parser.add_argument("--json", action="store_true", help="print the job's status as JSON, and the rest to stderr")
+
+
+def main(args: argparse.Namespace) -> int:
+    runs_dir, words = split_words(args.runs)
+    settings = [word for word in words if is_override(word) and not (runs_dir / word).is_dir()]
+    if not (names := [word for word in words if word not in settings]):
+        raise RequestError("Name the run or the sweep to export: `retorta status` lists them.")
+    if own := next((word for word in settings if re.match(r"\+*(job|job\.name|job\.model|experiment)=", word)), None):
+        raise RequestError(f"{own} does not apply to an export, which takes a run's name: drop it.")
+    histories = read_histories([run for name in names for run in find_runs(runs_dir, name)])
+    with talking(as_json=args.json):
+        source = histories[0] if len(histories) == 1 else _best_of(histories, args.by)
+        if source.status.state in ("failed", "cancelled"):
+            raise RequestError(f"{source.name} has no result, as it is {source.status.state}: resume it first.")
+        target = Path(args.to or Path("exports", source.name)).expanduser().absolute()
+        request = ["job=export", f"job.model=run:{source.run.path}", f"job.to={target}", f"runs_dir={runs_dir}"]
+        request.append(f"name=export-{source.name[:_LONGEST_NAME]}")
+        status = launch([*request, *_inherited(source, settings), *settings], wait=args.wait)
+    return conclude_run(status, as_json=args.json)
+
+
+def _best_of(histories: list[History], by: str | None) -> History:
+    if live := [history.name for history in histories if history.status.is_live]:
+        raise RequestError(
+            f"The best is not known while {len(live)} of the runs are under way, such as {live[0]}: "
+            "wait for them, or name one run."
+        )
+    comparison = compare(histories, by)
+    best = comparison.rows[0]
+    if not (best.rank and comparison.by):
+        raise RequestError("None of these runs has completed with a figure to rank it by: name one run.")
+    ranked = sum(bool(row.rank) for row in comparison.rows)
+    print(f"{best.name} is the best of {ranked}, with {comparison.by} {format_figure(best.figures[comparison.by])}.")
+    for note in comparison.notes()[1:]:
+        print(note)
+    return next(history for history in histories if str(history.run.path) == best.path)
+
+
+def _inherited(source: History, settings: list[str]) -> list[str]:
+    """The trust that the run was given; and on its own cluster, the account and environment that could train it."""
+    stored = source.settings
+    keys = ["job.trust_remote_code"]
+    words = []
+    if compose(["job=export", *settings]).config.cluster.name == stored["cluster.name"]:
+        keys += ["cluster.account", "cluster.qos"]
+        if not any(re.match(r"\+*env[.=]", word) for word in settings):
+            words.append("env=current")
+            keys += ["env.conda", "env.venv", "env.modules"]
+    return words + [f"{key}={format_setting(stored[key])}" for key in keys if stored.get(key)]

@@ -1,0 +1,60 @@
+"""`retorta report`: a run or a sweep as one HTML file."""
+
+import argparse
+from pathlib import Path
+
+from launcher import files
+from launcher.commands.compare import add_ranking_argument
+from launcher.commands.reporting import print_json
+from launcher.commands.selection import add_run_arguments, select_runs, split_words
+from launcher.errors import RequestError
+from launcher.results.history import read_histories
+from launcher.results.report import SIGNATURE, render_report
+
+EXAMPLES = """\
+  retorta report                                the newest run, as NAME.html
+  retorta report students                       a sweep
+  retorta report teacher students --to week.html
+"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_run_arguments(parser, "runs or sweeps, by default the newest run")
+    parser.add_argument("--to", metavar="FILE", help="where to write it, by default NAME.html")
+    add_ranking_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the file's path and its runs as JSON")
+
+
+def main(args: argparse.Namespace) -> int:
+    runs, were_named = select_runs(args.runs)
+    if not runs:
+        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
+    histories = read_histories(runs if were_named else runs[-1:])
+    names = [Path(name).resolve().name for name in split_words(args.runs)[1]] or [histories[0].name]
+    path = Path(args.to or ".").expanduser().absolute()
+    if path.is_dir():
+        path /= f"{names[0] if len(names) == 1 else 'report'}.html"
+    title = ", ".join(names) if len(names) <= 3 else f"{len(histories)} runs"
+    _write(path, render_report(title, histories, args.by))
+    if args.json:
+        print_json({"path": str(path), "runs": [history.name for history in histories]})
+    else:
+        print(f"Wrote {path}")
+    return 0
+
+
+def _write(path: Path, page: str) -> None:
+    """An earlier report is replaced, and nothing else is."""
+    try:
+        if path.exists() and not (path.is_file() and _is_report(path)):
+            raise RequestError(f"{path} exists and is not a report: choose another file with --to.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(path, page)
+    except OSError as error:
+        raise RequestError(f"Cannot write {path} ({error.strerror}): choose another file with --to.") from None
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(256)
+    return not start or SIGNATURE.encode() in start

@@ -1,0 +1,100 @@
+"""The geometry of a report's plots. Positions are percentages, so that a plot stretches and its text does not."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+Point = tuple[float, float]
+_MOST_POINTS, _MOST_DOTS = 300, 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    label: str
+    colour: int | None
+    """A place in the palette; None is grey, and is left out of the legend."""
+    points: Sequence[Point]
+    is_dashed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: list[tuple[float, str]]
+
+    def at(self, value: float) -> float:
+        return round((value - self.low) / (self.high - self.low) * 100, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Chart:
+    title: str
+    unit: str
+    lines: list[Line]
+    x: Axis
+    y: Axis
+    marks: list[tuple[float, str]]
+    """Steps at which something happened."""
+
+    def path(self, line: Line) -> str:
+        return " ".join(f"{self.x.at(x):g},{100 - self.y.at(y):.2f}" for x, y in line.points)
+
+    def dots(self, line: Line) -> Sequence[Point]:
+        is_sparse = len(line.points) <= _MOST_DOTS and line.colour is not None and not line.is_dashed
+        return line.points if is_sparse or len(line.points) == 1 else ()
+
+
+def make_chart(
+    title: str,
+    unit: str,
+    lines: Sequence[Line],
+    marks: Sequence[tuple[float, str]] = (),
+    *,
+    from_zero: bool = False,
+    merge: Callable[[list[float]], float] = fmean,
+) -> Chart | None:
+    """None if there is nothing to draw. `merge` makes one value of neighbours in a long run."""
+    drawn = [
+        dataclasses.replace(line, points=thin(line.points, _MOST_POINTS // (5 if line.colour is None else 1), merge))
+        for line in lines
+        if line.points
+    ]
+    if not drawn:
+        return None
+    xs, ys = zip(*(point for line in drawn for point in line.points), strict=True)
+    x = make_axis(min(0, *xs), max(1, *xs), least_step=1, widen=False)
+    y = make_axis(min(0, *ys) if from_zero else min(ys), max(ys))
+    return Chart(title, unit, drawn, x, y, [mark for mark in marks if x.low <= mark[0] <= x.high])
+
+
+def thin(points: Sequence[Point], most: int, merge: Callable[[list[float]], float]) -> list[Point]:
+    size = math.ceil(len(points) / most)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(group[-1][0], merge([y for _, y in group])) for group in groups]
+
+
+def make_axis(low: float, high: float, *, least_step: float = 0, widen: bool = True, unit: str = "") -> Axis:
+    """With round ticks, out to which `widen` extends it."""
+    if high - low <= 1e-6 * max(abs(low), abs(high), 1e-6):
+        spread = abs(low) / 10 if abs(low) > 1e-9 else 1
+        low, high = low - spread if abs(low) > 1e-9 else min(low, 0), high + spread
+    rough = max((high - low) / 5, least_step)
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    if widen:
+        low, high = math.floor(low / step) * step, math.ceil(high / step) * step
+    values = [index * step for index in range(math.ceil(low / step - 1e-6), math.floor(high / step + 1e-6) + 1)]
+    return Axis(low, high, [(value, _label(value, step) + unit) for value in values])
+
+
+def _label(value: float, step: float) -> str:
+    if not value:
+        return "0"
+    if not 1e-5 <= step < 1e12:
+        return f"{value:.7g}"
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if step >= size / 2:
+            return f"{value / size:.10g}{suffix}"
+    return f"{value:,.{max(0, -math.floor(math.log10(step) + 1e-9))}f}"

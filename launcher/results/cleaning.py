@@ -1,0 +1,101 @@
+"""Deciding what a runs folder can do without, and removing it. No link is ever followed."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from launcher import files
+from launcher.errors import RequestError
+from launcher.results.history import History, format_setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Item:
+    path: Path
+    kept_because: str | None
+
+
+def survey(named: Sequence[History], everyone: Sequence[History], cache: Path | None, *, stopped: bool) -> list[Item]:
+    """`everyone` is every run that may need something of the named runs' or of the cache."""
+    needy = [h for h in everyone if h.status.is_live or (h.status.state != "completed" and not stopped)]
+    found = [item for history in named for item in _of_run(history, needy, stopped)]
+    if cache:
+        found += _of_cache(cache, needy)
+    return [Item(path, reason or _is_link(path)) for path, reason in found]
+
+
+def remove(item: Item) -> None:
+    """Renamed first, so that no run ever finds half of a checkpoint or of a cache."""
+    doomed = files.draft_beside(item.path)
+    try:
+        item.path.rename(doomed)
+        if item.path.name == "checkpoints":
+            item.path.mkdir()
+        shutil.rmtree(doomed) if doomed.is_dir() else doomed.unlink()
+    except FileNotFoundError:
+        pass  # another `clean` was quicker
+    except OSError as error:
+        raise RequestError(f"Cannot remove {item.path} ({error.strerror}): check its permissions.") from None
+
+
+def _of_run(history: History, needy: Sequence[History], stopped: bool) -> Iterator[tuple[Path, str | None]]:
+    run, state = history.run, history.status.state
+    if history.status.is_live:
+        yield run.checkpoints_dir, f"the run is {state}"
+        return
+    yield from ((draft, None) for draft in sorted(run.path.glob(f"{files.DRAFT_PREFIX}*")))
+    reason = None
+    if state != "completed":
+        reason = None if stopped else "the run can continue from them; --stopped gives that up"
+    elif not size_of(run.model_dir):
+        reason = "the run saved no model/, so they may be its result"
+    if _links_into(run.model_dir, run.checkpoints_dir):
+        reason = "its model/ links to them"
+    # Not by the whole path: a script's command may name it relative to any folder.
+    if user := _first_to_name(f"{run.name}/checkpoints", [other for other in needy if other.run != run]):
+        reason = f"the {user.status.state} run {user.name} names them"
+    yield run.checkpoints_dir, reason
+
+
+def _of_cache(cache: Path, needy: Sequence[History]) -> Iterator[tuple[Path, str | None]]:
+    if live := next((history for history in needy if history.status.is_live), None):
+        yield cache, f"the {live.status.state} run {live.name} may use it"
+        return
+    if cache.is_symlink() or not cache.is_dir():
+        yield cache, None
+        return
+    # Tokens come back in moments. A teacher's outputs took a GPU, and a continued run would compute them again.
+    needed = {Path(e["folder"]).name: h for h in needy for e in h.all("teacher_cache") if "folder" in e}
+    for folder in sorted(cache.iterdir()):
+        parts = sorted(folder.iterdir()) if folder.is_dir() and not folder.is_symlink() else []
+        if not any(part.name in needed for part in parts):
+            yield folder, None
+            continue
+        for part in parts:
+            user = needed.get(part.name)
+            yield part, f"the {user.status.state} run {user.name} uses it; --stopped gives that up" if user else None
+
+
+def _first_to_name(text: str, histories: Sequence[History]) -> History | None:
+    return next((h for h in histories if any(text in format_setting(value) for value in h.settings.values())), None)
+
+
+def _links_into(result: Path, folder: Path) -> bool:
+    links = (path for path in (result, *result.rglob("*")) if path.is_symlink())
+    return any(Path(os.path.realpath(link)).is_relative_to(folder) for link in links)
+
+
+def _is_link(path: Path) -> str | None:
+    return "it is a link, and what it leads to may have other users" if path.is_symlink() else None
+
+
+def size_of(path: Path) -> int:
+    """A live run's files come and go while they are counted."""
+    try:
+        if path.is_symlink():
+            return 0
+        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    except OSError:
+        return 0
