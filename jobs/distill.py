@@ -8,7 +8,7 @@ import dataclasses
 from jobs.memory.planning import plan_training
 from jobs.tokenizer.comparison import knows_every_token
 from jobs.training.checks import TrainingSettings, check_data, check_labels, check_model, check_trainable
-from jobs.training.method_checks import check_method
+from jobs.training.method_checks import check_method, note_idle_ranks
 from launcher.api import Config, Estimate, Job, Place, Preflight, RequestError, parse_mib, setting
 
 
@@ -37,6 +37,7 @@ class Settings(TrainingSettings):
 
 def check(preflight: Preflight) -> None:
     check_method(preflight.config)
+    note_idle_ranks(preflight)
     data, layers = check_data(preflight), preflight.settings.student_layers
     teacher = check_model(preflight, "teacher", data)
     student = teacher if layers else check_model(preflight, "student", data)
@@ -79,19 +80,24 @@ def run(job: Job) -> None:
     from jobs.training import stages
 
     settings: Settings = job.settings
-    stages.use_allocation(job)
-    splits = stages.read_data(job)
-    teacher_files = stages.pinned_model(job, "teacher")
-    student_files = teacher_files if settings.student_layers else stages.pinned_model(job, "student")
-    dtype = stages.settle_precision(job, teacher_files, student_files)
-    teacher = stages.load_frozen(job, teacher_files, dtype, settings.teacher_quantize)
-    student = stages.load_trainable(job, student_files, dtype, teacher.labels, settings.student_layers)
+    with stages.in_allocation(job):
+        splits = stages.read_data(job)
+        teacher_files = stages.pinned_model(job, "teacher")
+        student_files = teacher_files if settings.student_layers else stages.pinned_model(job, "student")
+        dtype = stages.settle_precision(job, teacher_files, student_files)
+        shards = stages.settle_sharding(
+            job, splits, dtype, student_files, teacher_files, layers=settings.student_layers
+        )
+        teacher = stages.load_frozen(job, teacher_files, dtype, settings.teacher_quantize, shards=shards)
+        student = stages.load_trainable(
+            job, student_files, dtype, teacher.labels, settings.student_layers, shards=shards
+        )
 
-    limit = stages.tune_memory(job, student, stages.longest_example(job, student, splits), distils=True)
-    refit = stages.Refit(job, student, splits, limit, teacher)
-    course = stages.Course(job, student, splits, limit, refit, teacher)
-    identity = f"{teacher_files.pin} {settings.teacher_quantize}"
-    stages.cache_teacher(job, course, identity, _parse_budget(settings.teacher_cache, "job.teacher_cache"))
-    job.report(teacher_parameters=teacher.size())
-    stages.train_and_evaluate(job, course)
-    stages.save_result(job, student)
+        limit = stages.tune_memory(job, student, stages.longest_example(job, student, splits), distils=True)
+        refit = stages.Refit(job, student, splits, limit, teacher)
+        course = stages.Course(job, student, splits, limit, refit, teacher)
+        identity = f"{teacher_files.pin} {settings.teacher_quantize}"
+        stages.cache_teacher(job, course, identity, _parse_budget(settings.teacher_cache, "job.teacher_cache"))
+        job.report(teacher_parameters=teacher.size())
+        stages.train_and_evaluate(job, course)
+        stages.save_result(job, student)

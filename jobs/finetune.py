@@ -7,7 +7,7 @@ import dataclasses
 
 from jobs.memory.planning import plan_training
 from jobs.training.checks import TrainingSettings, check_data, check_model, check_trainable
-from jobs.training.method_checks import check_method
+from jobs.training.method_checks import check_method, note_idle_ranks
 from launcher.api import Config, Estimate, Job, Place, Preflight, setting
 
 
@@ -18,6 +18,7 @@ class Settings(TrainingSettings):
 
 def check(preflight: Preflight) -> None:
     check_method(preflight.config)
+    note_idle_ranks(preflight)
     check_trainable(preflight.config, check_model(preflight, "model", check_data(preflight)))
 
 
@@ -34,14 +35,17 @@ def preview(config: Config, settings: Settings, as_json: bool) -> None:
 def run(job: Job) -> None:
     from jobs.training import stages
 
-    stages.use_allocation(job)
-    splits = stages.read_data(job)
-    files = stages.pinned_model(job, "model")
-    # A classifier that is trained further keeps its classes, and their order.
-    labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
-    model = stages.load_trainable(job, files, stages.settle_precision(job, files), labels)
+    with stages.in_allocation(job):
+        splits = stages.read_data(job)
+        files = stages.pinned_model(job, "model")
+        # A classifier that is trained further keeps its classes, and their order.
+        labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
+        dtype = stages.settle_precision(job, files)
+        model = stages.load_trainable(
+            job, files, dtype, labels, shards=stages.settle_sharding(job, splits, dtype, files)
+        )
 
-    limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)
-    refit = stages.Refit(job, model, splits, limit)
-    stages.train_and_evaluate(job, stages.Course(job, model, splits, limit, refit))
-    stages.save_result(job, model)
+        limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)
+        refit = stages.Refit(job, model, splits, limit)
+        stages.train_and_evaluate(job, stages.Course(job, model, splits, limit, refit))
+        stages.save_result(job, model)

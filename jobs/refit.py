@@ -5,7 +5,7 @@ python -m launcher job=refit job.model=distilbert/distilgpt2 data.train=contos.t
 
 from jobs import finetune
 from jobs.training.checks import check_data, pin_model
-from jobs.training.method_checks import check_one_device
+from jobs.training.method_checks import check_ranks
 from launcher.api import Job, Preflight, RequestError
 
 Settings, preview = finetune.Settings, finetune.preview
@@ -14,7 +14,11 @@ Settings, preview = finetune.Settings, finetune.preview
 def check(preflight: Preflight) -> None:
     if preflight.config.refit.every_samples:
         raise RequestError("job=refit does not train, so refit.every_samples has nothing to count: drop it.")
-    check_one_device(preflight.config)
+    check_ranks(preflight.config)
+    if preflight.config.world_size > 1 and preflight.config.train.parallel != "fsdp":
+        preflight.notes.append(
+            "job=refit trains nothing, so one rank is as quick: more only help with train.parallel=fsdp."
+        )
     check_data(preflight)
     if pin_model(preflight, "model").is_quantized:
         raise RequestError("job.model is stored quantized: refit its unquantized model.")
@@ -23,10 +27,11 @@ def check(preflight: Preflight) -> None:
 def run(job: Job) -> None:
     from jobs.training import stages
 
-    stages.use_allocation(job)
-    splits = stages.read_data(job)
-    files = stages.pinned_model(job, "model")
-    model = stages.load_frozen(job, files, stages.lossless_precision(job, files), event="model")
-    stages.Refit(job, model, splits, stages.MicroBatchLimit(job.config.data.max_length)).note_untrained_rows()
-    job.report(vocabulary=len(model.tokenizer))
-    stages.save_result(job, model)
+    with stages.in_allocation(job):
+        splits = stages.read_data(job)
+        files = stages.pinned_model(job, "model")
+        shards = job.world_size > 1 and job.config.train.parallel == "fsdp"
+        model = stages.load_frozen(job, files, stages.lossless_precision(job, files), event="model", shards=shards)
+        stages.Refit(job, model, splits, stages.MicroBatchLimit(job.config.data.max_length)).note_untrained_rows()
+        job.report(vocabulary=len(model.tokenizer))
+        stages.save_result(job, model)

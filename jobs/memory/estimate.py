@@ -36,12 +36,15 @@ class Workload:
     shape: Shape
     lengths: Lengths
     batch_size: int
+    """Examples of a step on one rank."""
     device: str
     value_bytes: int
     """Of the type that arithmetic is done in."""
     new_tokens: int = 0
     teacher: Shape | None = None
     teacher_quantize: str = "none"
+    shards: int = 1
+    """The ranks that the layers are divided among."""
 
     @property
     def step_tokens(self) -> int:
@@ -60,9 +63,14 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     """With micro-batches of `tokens`."""
     shape, value, is_full = work.shape, work.value_bytes, not method.lora_rank
     trained = trained_parameters(work, method)
-    weights = 4 * trained + (0 if is_full else frozen_bytes(shape, value, method.quantize))
-    teacher = frozen_bytes(work.teacher, value, work.teacher_quantize) if work.teacher else 0
-    gradients, state = 4 * trained, STATE_BYTES[method.optimizer] * trained
+    in_layers = _adapter_parameters(shape, method) or shape.layer_parameters
+    elsewhere = 1 - 1 / work.shards
+    held = trained - in_layers * elsewhere
+    frozen = frozen_bytes(shape, value, method.quantize, work.shards)
+    weights = 4 * held + (0 if is_full else frozen)
+    teacher = frozen_bytes(work.teacher, value, work.teacher_quantize, work.shards) if work.teacher else 0
+    gradients, state = 4 * held, STATE_BYTES[method.optimizer] * held
+    fetched = _fetched(work, in_layers) if work.shards > 1 else 0
 
     table = (shape.vocabulary + work.new_tokens) * shape.hidden
     if method.lora_rank and work.new_tokens:  # to train the new rows, the tables get a gradient too
@@ -94,19 +102,27 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
         "activations": kept + rebuilt + casts,
         "logits": logits + head_cast,
         "teacher": teacher,
+        "fetched": fetched,
     }
-    return StepMemory({name: int(size) for name, size in parts.items()}, int(weights + state + teacher + max(moments)))
+    peak = weights + state + teacher + fetched + max(moments)
+    return StepMemory({name: int(size) for name, size in parts.items()}, int(peak))
 
 
 def trained_parameters(work: Workload, method: Method) -> int:
     shape = work.shape
-    adapters = method.lora_rank * sum(reads + writes for reads, writes in shape.matrices)
-    return (adapters or shape.parameters) + shape.tables * work.new_tokens * shape.hidden
+    return (_adapter_parameters(shape, method) or shape.parameters) + shape.tables * work.new_tokens * shape.hidden
 
 
-def frozen_bytes(shape: Shape, value_bytes: int, quantize: str) -> float:
-    quantized = shape.quantizable_parameters if quantize in _QUANTIZED_BYTES else 0
-    return quantized * _QUANTIZED_BYTES.get(quantize, 0) + (shape.parameters - quantized) * value_bytes
+def frozen_bytes(shape: Shape, value_bytes: int, quantize: str, shards: int = 1) -> float:
+    if quantize not in _QUANTIZED_BYTES:
+        return (shape.parameters - shape.layer_parameters * (1 - 1 / shards)) * value_bytes
+    quantized = shape.quantizable_parameters
+    return quantized * _QUANTIZED_BYTES[quantize] + (shape.parameters - quantized) * value_bytes
+
+
+def whole_layer_bytes(parameters: float, trained: float, value_bytes: int) -> int:
+    """Under FSDP: a layer as it arrives, as it is used, and the next; its gradient, and two on their way in fp32."""
+    return int(3 * parameters * value_bytes + trained * (value_bytes + 8))
 
 
 def logits_bytes(targets: int, vocabulary: int, device: str, value_bytes: int, *, distils: bool) -> float:
@@ -126,12 +142,27 @@ def heap_hole_bytes(quantized_sizes: Iterable[int], value_bytes: int, device: st
     return sum(block for block in blocks if block < _LARGEST_HEAP_BLOCK) if device == "cpu" else 0
 
 
+def _adapter_parameters(shape: Shape, method: Method) -> int:
+    return method.lora_rank * sum(reads + writes for reads, writes in shape.matrices)
+
+
+def _fetched(work: Workload, trained_in_layers: int) -> int:
+    """The teacher's layers and the student's are never whole at the same time."""
+    models = [(work.shape, trained_in_layers)]
+    if work.teacher and work.teacher_quantize == "none":
+        models.append((work.teacher, 0))
+    return max(
+        whole_layer_bytes(shape.layer_parameters, trained, work.value_bytes) // (shape.layers + shape.decoder_layers)
+        for shape, trained in models
+    )
+
+
 def _cast_weights(work: Workload, method: Method) -> int:
-    """Autocast keeps a 16-bit copy of each trained matrix."""
-    if work.value_bytes == 4:
+    """Autocast keeps a 16-bit copy of each trained matrix. Sharded ones are fetched in 16 bits."""
+    if work.value_bytes == 4 or work.shards > 1:
         return 0
     shape = work.shape
-    return 2 * (trained_parameters(work, method) if method.lora_rank else shape.matrix_parameters + shape.unexplained)
+    return 2 * (trained_parameters(work, method) if method.lora_rank else shape.layer_parameters)
 
 
 def _activations(work: Workload, method: Method, tokens: int, *, recomputes: bool) -> tuple[float, float]:

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jobs.data.examples import Example
 from jobs.data.limits import SAMPLE_ROWS
 from jobs.memory.estimate import (
     STATE_BYTES,
     Lengths,
     Method,
+    StepMemory,
     Workload,
     heap_hole_bytes,
     step_memory,
@@ -20,10 +22,10 @@ from jobs.memory.estimate import (
 from jobs.memory.lengths import estimate_lengths
 from jobs.memory.methods import list_methods, lora_rank_for
 from jobs.memory.shapes import Shape, read_shape
-from jobs.memory.sizing import USEFUL_TOKENS, choose_sizing
+from jobs.memory.sizing import USEFUL_TOKENS, Sizing, choose_sizing
 from jobs.models.locate import ModelFiles
 from jobs.training.checks import find_model, sample_data
-from jobs.training.method_checks import check_method
+from jobs.training.method_checks import can_shard, check_method
 from launcher.api import Config, Estimate, Place, Preflight, Train
 
 # Beside the tensors. On the CPU: Python, torch, transformers and the supervisor. On a GPU: CUDA's context.
@@ -43,6 +45,20 @@ class _Variant:
     changes: dict[str, Any]
 
 
+@dataclasses.dataclass(frozen=True)
+class Fit:
+    """One rank's step, as the node is expected to arrange it."""
+
+    work: Workload
+    sizing: Sizing
+    step: StepMemory
+    runtime: int
+
+    @property
+    def peak(self) -> int:
+        return self.step.peak + self.runtime
+
+
 def plan_training(
     preflight: Preflight,
     places: Sequence[Place],
@@ -55,32 +71,64 @@ def plan_training(
     config = preflight.config
     check_method(config)
     files = [find_model(preflight, name) for name in (key, teacher_key) if name]
-    shapes = [shape for model in files if (shape := _shape_of(model, config.train.dropout))]
-    if len(shapes) < len(files):
+    teacher_quantize = preflight.settings.teacher_quantize if teacher_key else "none"
+    if not (work := describe_work(config, files, sample_data(preflight).examples, layers, teacher_quantize)):
         preflight.notes.append("No plan: the model's config does not give its size, so only the node can tell.")
         return []
-    examples = sample_data(preflight).examples
-    lengths = estimate_lengths(examples, files[0], config.data.max_length, is_whole=len(examples) < SAMPLE_ROWS)
-    is_half = config.train.precision in ("bf16", "fp16")
-    estimates = []
+    stored = sum(_stored_bytes(model) for model in files)
+    is_merged, estimates = bool(files[0].base or layers), []
     for place in places:
-        work = Workload(
-            shape=shapes[0].with_layers(layers) if layers else shapes[0],
-            lengths=lengths,
-            batch_size=config.train.batch_size,
-            device=place.device,
-            value_bytes=2 if is_half or (config.train.precision == "auto" and place.device == "cuda") else 4,
-            new_tokens=0 if config.refit.mode == "never" else config.refit.new_tokens,
-            teacher=shapes[1] if teacher_key else None,
-            teacher_quantize=preflight.settings.teacher_quantize if teacher_key else "none",
-        )
-        stored = sum(_stored_bytes(model, shape) for model, shape in zip(files, shapes, strict=True))
-        is_merged = bool(files[0].base or layers)
-        for variant in _variants(config, work, place):
+        precision = config.train.precision
+        is_half = precision in ("bf16", "fp16") or (precision == "auto" and place.device == "cuda")
+        placed = dataclasses.replace(work, device=place.device, value_bytes=2 if is_half else 4)
+        for variant in _variants(config, placed, place):
             rank = variant.changes.get("train.lora_rank") or _rank(preflight, place)
             for name, method in list_methods(config.train, rank, can_quantize=not is_merged).items():
-                estimates.append(_estimate(variant, place, name, method, stored, is_merged=is_merged))
+                if fit := _fit_at(place, config, variant, method, is_quantized=files[0].is_quantized):
+                    estimates.append(_estimate(fit, variant, place, config, name, method, stored, is_merged=is_merged))
     return estimates
+
+
+def describe_work(
+    config: Config, files: Sequence[ModelFiles], examples: Sequence[Example], layers: int | None, teacher_quantize: str
+) -> Workload | None:
+    """For one rank, on the CPU in fp32. `files` are the trained model's, then any teacher's."""
+    shapes = [shape for model in files if (shape := _shape_of(model, config.train.dropout))]
+    if len(shapes) < len(files):
+        return None
+    return Workload(
+        shape=shapes[0].with_layers(layers) if layers else shapes[0],
+        lengths=estimate_lengths(examples, files[0], config.data.max_length, is_whole=len(examples) < SAMPLE_ROWS),
+        batch_size=math.ceil(config.train.batch_size / config.world_size),
+        device="cpu",
+        value_bytes=4,
+        new_tokens=0 if config.refit.mode == "never" else config.refit.new_tokens,
+        teacher=shapes[1] if len(shapes) > 1 else None,
+        teacher_quantize=teacher_quantize,
+    )
+
+
+def fit_step(work: Workload, method: Method, train: Train, memory: float, shardable_over: int) -> Fit:
+    """In one rank's `memory`. Under `train.parallel=auto`, sharded only if whole weights do not leave the reserve."""
+    room = memory * (1 - train.memory_reserve)
+    whole = _fit(work, method, train, room)
+    if shardable_over == 1 or train.parallel == "ddp" or (train.parallel == "auto" and whole.peak <= room):
+        return whole
+    sharded = _fit(dataclasses.replace(work, shards=shardable_over), method, train, room)
+    return sharded if train.parallel == "fsdp" or sharded.peak < whole.peak else whole
+
+
+def _fit_at(place: Place, config: Config, variant: _Variant, method: Method, *, is_quantized: bool) -> Fit | None:
+    """None for a method that rules out the sharding which was asked for."""
+    shardable_over = config.world_size if can_shard(method.quantize, method.optimizer) and not is_quantized else 1
+    if variant.train.parallel == "fsdp" and shardable_over < config.world_size:
+        return None
+    memory = (place.memory_bytes or math.inf) / _ranks_sharing(place, config)
+    return fit_step(variant.work, method, variant.train, memory, shardable_over)
+
+
+def _ranks_sharing(place: Place, config: Config) -> int:
+    return config.ranks_per_node if place.device == "cpu" else 1
 
 
 def _rank(preflight: Preflight, place: Place) -> int:
@@ -95,6 +143,8 @@ def _variants(config: Config, work: Workload, place: Place) -> Iterator[_Variant
         tuned = dataclasses.replace(train, gradient_checkpointing=None, micro_batch=None)
         was_set = {"gradient_checkpointing": train.gradient_checkpointing is False, "micro_batch": train.micro_batch}
         yield _Variant(work, tuned, {f"train.{name}": "auto" for name in was_set if was_set[name]})
+    if config.world_size > 1 and train.parallel != "auto":
+        yield _Variant(work, dataclasses.replace(train, parallel="auto"), {"train.parallel": "auto"})
     if work.teacher and work.teacher_quantize != "4bit":
         for quantize in ("8bit", "4bit"):
             quantized = dataclasses.replace(work, teacher_quantize=quantize)
@@ -109,44 +159,63 @@ def _variants(config: Config, work: Workload, place: Place) -> Iterator[_Variant
             yield _Variant(dataclasses.replace(work, lengths=shorter), train, {"data.max_length": length})
 
 
-def _estimate(variant: _Variant, place: Place, name: str, method: Method, stored: int, *, is_merged: bool) -> Estimate:
-    """With the micro-batch and the checkpointing that the node is expected to choose."""
-    work, train, runtime = variant.work, variant.train, RUNTIME_BYTES[place.device]
+def _fit(work: Workload, method: Method, train: Train, room: float) -> Fit:
+    runtime, longest = RUNTIME_BYTES[work.device], work.lengths.longest
     if method.quantize != "none":
-        runtime += heap_hole_bytes(map(math.prod, work.shape.matrices), work.value_bytes, place.device)
-    longest, share = work.lengths.longest, 1 - train.memory_reserve
-    least, most = longest, min(USEFUL_TOKENS[place.device], work.step_tokens)
+        runtime += heap_hole_bytes(map(math.prod, work.shape.matrices), work.value_bytes, work.device)
+    least, most = longest, min(USEFUL_TOKENS[work.device], work.step_tokens)
     if train.micro_batch:
         least = most = min(dataclasses.replace(work, batch_size=train.micro_batch).step_tokens, work.step_tokens)
     sizing = choose_sizing(
         lambda tokens, recomputes: step_memory(work, method, tokens, recomputes=recomputes).peak + runtime,
-        room=(place.memory_bytes or math.inf) * share,
+        room=room,
         least=least,
         most=most,
         recomputes=train.gradient_checkpointing,
     )
-    step = step_memory(work, method, sizing.tokens, recomputes=sizing.recomputes)
+    return Fit(work, sizing, step_memory(work, method, sizing.tokens, recomputes=sizing.recomputes), runtime)
 
-    trained = trained_parameters(work, method)
+
+def _estimate(
+    fit: Fit,
+    variant: _Variant,
+    place: Place,
+    config: Config,
+    name: str,
+    method: Method,
+    stored: int,
+    *,
+    is_merged: bool,
+) -> Estimate:
+    work, train, step, sizing = fit.work, variant.train, fit.step, fit.sizing
+    trained, local_ranks = trained_parameters(work, method), config.ranks_per_node
     checkpoint = trained * (4 + STATE_BYTES[method.optimizer])
     result = work.shape.parameters * work.value_bytes if method.lora_rank and is_merged else 4 * trained
+    # One of a node's ranks at a time holds a whole model: before it is sharded, and to save it.
+    loaded = work.shape.parameters * (work.value_bytes if method.lora_rank else 4)
+    whole = max(loaded, work.teacher.parameters * work.value_bytes if work.teacher else 0) if work.shards > 1 else 0
     if place.device == "cuda":
-        # Weight files are mapped while they load; a checkpoint is read whole, and the result is gathered whole.
-        host = (_CUDA_HOST_BYTES + max(stored, checkpoint, result)) * _HOST_MARGIN
+        # Files of weights and checkpoints are mapped while they load, once for all ranks. The result is gathered whole.
+        host = local_ranks * _CUDA_HOST_BYTES + max(stored + whole, checkpoint, result)
     else:
-        loading = step.parts["weights"] + step.parts["teacher"] + stored
-        host = (runtime + max(step.peak / share, loading)) * _HOST_MARGIN
+        loading = local_ranks * (step.parts["weights"] + step.parts["teacher"]) + stored + whole
+        host = local_ranks * fit.runtime + max(local_ranks * step.peak / (1 - train.memory_reserve), loading)
+    sharing = _ranks_sharing(place, config)
+    remark = f"micro-batches of {sizing.tokens:,} tokens" + ", with gradient checkpointing" * sizing.recomputes
+    if config.world_size > 1:
+        remark = f"{'FSDP2' if work.shards > 1 else 'DDP'} over {config.world_size} ranks, {remark}"
     settings = {f"train.{key}": value for key, value in dataclasses.asdict(method).items()}
     return Estimate(
         place=place.name,
         method=", ".join([name, *(f"{key}={value}" for key, value in variant.changes.items())]),
         settings=variant.changes | settings,
-        parts=step.parts | {"runtime": runtime},
-        peak_bytes=step.peak + runtime,
-        host_bytes=int(host),
+        parts={part: sharing * size for part, size in (step.parts | {"runtime": fit.runtime}).items()},
+        peak_bytes=sharing * fit.peak,
+        host_bytes=int(host * _HOST_MARGIN),
         disk_bytes=int(checkpoint * (_CHECKPOINTS_ON_DISK + bool(train.patience)) + result),
         is_guess=not all(shape.is_known for shape in (work.shape, work.teacher) if shape),
-        remark=f"micro-batches of {sizing.tokens:,} tokens" + ", with gradient checkpointing" * sizing.recomputes,
+        remark=remark,
+        is_sharded=work.shards > 1,
     )
 
 
@@ -173,6 +242,7 @@ def _count_parameters(path: Path) -> int:
         return 0
 
 
-def _stored_bytes(files: ModelFiles, shape: Shape) -> int:
+def _stored_bytes(files: ModelFiles) -> int:
+    shape = _shape_of(files, None)
     is_half = "16" in str(files.config.get("dtype") or files.config.get("torch_dtype"))
-    return shape.parameters * (2 if is_half else 4)
+    return shape.parameters * (2 if is_half else 4) if shape else 0

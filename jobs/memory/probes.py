@@ -10,6 +10,7 @@ import torch
 
 from jobs.models.layers import layer_stacks
 from jobs.models.network import Network
+from jobs.parallel.sharding import own_part
 from jobs.training.batches import MicroBatchLimit, size_of
 from jobs.training.objective import MicroBatch, Objective
 
@@ -87,9 +88,9 @@ def _saved_bytes(network: Network, length: int) -> int:
 
     def keep(tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
-        saved[storage.data_ptr()] = storage  # held, or the next tensor would take its address
+        saved[storage.data_ptr()] = storage  # held, or the next tensor would take its address; FSDP empties its own
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
         network.features(network.collate([network.example(length, seed=0)]))
-    weights = {parameter.untyped_storage().data_ptr() for parameter in network.model.parameters()}
+    weights = {own_part(parameter).untyped_storage().data_ptr() for parameter in network.model.parameters()}
     return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)

@@ -60,6 +60,10 @@ class Shape:
         return sum(reads * writes for reads, writes in self.matrices)
 
     @property
+    def layer_parameters(self) -> int:
+        return self.matrix_parameters + self.unexplained
+
+    @property
     def quantizable_parameters(self) -> int:
         """transformers spares the last matrix of each of T5's layers."""
         spared = self.inner * self.hidden * (self.layers + self.decoder_layers) if self.is_t5 else 0

@@ -26,6 +26,13 @@ def choose_sizing(peak: Peak, room: float, *, least: int, most: int, recomputes:
     return Sizing(sizes[max(fitting - 1, 0)], recomputes)
 
 
+def shrink(sizing: Sizing, *, least: int, may_recompute: bool) -> Sizing:
+    """Half the tokens, or else recomputing; the same sizing once nothing is left to give."""
+    if sizing.tokens > least:
+        return Sizing(max(sizing.tokens // 2, least), sizing.recomputes)
+    return Sizing(sizing.tokens, sizing.recomputes or may_recompute)
+
+
 def confirm_sizing(
     sizing: Sizing, rehearse: Peak, room: float, *, least: int, may_recompute: bool
 ) -> tuple[Sizing, float]:

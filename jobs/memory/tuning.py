@@ -9,10 +9,13 @@ import torch
 from jobs.memory.estimate import STATE_BYTES, heap_hole_bytes, logits_bytes, update_bytes
 from jobs.memory.probes import measure_activations, rehearse_on_gpu
 from jobs.memory.readings import free_caches, gpu_memory, host_memory
-from jobs.memory.sizing import USEFUL_TOKENS, Peak, Sizing, choose_sizing, confirm_sizing
+from jobs.memory.sizing import USEFUL_TOKENS, Peak, Sizing, choose_sizing, confirm_sizing, shrink
 from jobs.models.loading import Model
 from jobs.models.network import Network
+from jobs.parallel import ranks
+from jobs.parallel.sharding import fetched_bytes, own_part
 from jobs.training.batches import MicroBatchLimit
+from jobs.training.method_checks import can_shard
 from launcher.api import Job, JobError, Memory, Train, format_bytes
 
 _NO_TOKEN_LIMIT = 2**31
@@ -46,36 +49,43 @@ def use_allocation(job: Job) -> None:
 
 
 def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> MicroBatchLimit:
-    """`longest` is the most tokens that an example has."""
-    train, network = job.config.train, model.network
+    """`longest` is the most tokens that an example has. All ranks take what suits the one with the least room."""
+    network = model.network
+    train = dataclasses.replace(job.config.train, batch_size=math.ceil(job.config.train.batch_size / ranks.count()))
     free_caches()
+    ranks.wait_for_all()
     on_gpu = network.device.type == "cuda"
-    memory = gpu_memory(network.device) if on_gpu else host_memory(job)
-    step = _step_bytes(job, model, longest, distils=distils)
+    memory = min(ranks.gather(gpu_memory(network.device) if on_gpu else host_memory(job)), key=lambda own: own.free)
+    step = ranks.from_first(lambda: _step_bytes(job, model, longest * train.batch_size, distils=distils))
     if step.total > memory.free:  # before any probe, for which there may be no room either
         raise _does_not_fit(memory, step.total, longest, train)
-    activations = measure_activations(network)
+    activations = ranks.gather(measure_activations(network))[0]
+    may_recompute = train.gradient_checkpointing is None and activations.layers > 0
 
     def peak(tokens: int, recomputes: bool) -> float:
         return step.total + activations.bytes_for(tokens, longest, recomputes=recomputes)
 
-    before = job.recall("tuning")
+    before = ranks.from_first(lambda: job.recall("tuning"))
     sizing, reason = decide(peak, memory, train, longest, network.device.type, Sizing(**before) if before else None)
     expected = peak(sizing.tokens, sizing.recomputes)
-    if on_gpu and not train.micro_batch:
+    if on_gpu and not train.micro_batch and not network.is_sharded:  # whose ranks could not go on after a failed trial
         room = memory.free if before and sizing == Sizing(**before) else _room(memory, train)
-        may_recompute = train.gradient_checkpointing is None and activations.layers > 0
         rehearsal = _rehearsal(network, step, longest, train.batch_size)
-        confirmed, expected = confirm_sizing(sizing, rehearsal, room, least=longest, may_recompute=may_recompute)
+        trials = ranks.gather(confirm_sizing(sizing, rehearsal, room, least=longest, may_recompute=may_recompute))
+        confirmed, expected = min(trials, key=lambda trial: (not trial[0].recomputes, trial[0].tokens, -trial[1]))
         sizing, reason = confirmed, reason if confirmed == sizing else "a trial step with more took too much"
     # The reserve is for comfort: a run that needs it still gets its chance.
     least = peak(longest, sizing.recomputes)
     if math.isinf(expected) or (least > memory.free and not on_gpu):
         raise _does_not_fit(memory, least, longest, train)
-    _set_recomputing(network, sizing.recomputes)
     job.remember("tuning", None if train.micro_batch else dataclasses.asdict(sizing))
+    if (shrunk := _after_shrinks(job, sizing, longest, network, train.batch_size, may_recompute)) != sizing:
+        sizing, reason = shrunk, f"shrunk {job.shrinks} time(s), as memory ran out"
+        expected = peak(sizing.tokens, sizing.recomputes)
+    _set_recomputing(network, sizing.recomputes)
 
-    size = f"{train.micro_batch} example(s)" if train.micro_batch else f"up to {sizing.tokens:,} tokens"
+    examples = train.micro_batch and (max(sizing.tokens // longest, 1) if job.shrinks else train.micro_batch)
+    size = f"{examples} example(s)" if examples else f"up to {sizing.tokens:,} tokens"
     job.event(
         "memory_tuning",
         f"{format_bytes(memory.free)} free of {format_bytes(memory.limit)} ({memory.source}), {job.cpus} threads; "
@@ -86,7 +96,7 @@ def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> Micro
         step_bytes=step.total,
         expected_peak_bytes=int(memory.used + expected),
         activations=dataclasses.asdict(activations),
-        micro_batch=train.micro_batch,
+        micro_batch=examples,
         micro_batch_tokens=None if train.micro_batch else sizing.tokens,
         gradient_checkpointing=sizing.recomputes,
         threads=job.cpus,
@@ -94,7 +104,20 @@ def tune_memory(job: Job, model: Model, longest: int, *, distils: bool) -> Micro
     )
     if train.micro_batch and expected > memory.free:
         job.warn(f"train.micro_batch={train.micro_batch} of the longest examples would not fit: leave it at auto.")
-    return MicroBatchLimit(_NO_TOKEN_LIMIT if train.micro_batch else sizing.tokens, train.micro_batch)
+    return MicroBatchLimit(_NO_TOKEN_LIMIT if train.micro_batch else sizing.tokens, examples, may_recompute)
+
+
+def _after_shrinks(
+    job: Job, sizing: Sizing, longest: int, network: Network, examples: int, may_recompute: bool
+) -> Sizing:
+    """Halved for each attempt that ran out of memory, from what a rank's `examples` can fill."""
+    most = examples * longest * (2 if network.family == "seq2seq" else 1)
+    shrunk = Sizing(min(sizing.tokens, most), sizing.recomputes)
+    for _ in range(job.shrinks):
+        shrunk = shrink(shrunk, least=longest, may_recompute=may_recompute)
+    if shrink(shrunk, least=longest, may_recompute=may_recompute) != shrunk:
+        job.offer_to_shrink()
+    return shrunk if job.shrinks else sizing
 
 
 def decide(
@@ -130,20 +153,20 @@ def _set_recomputing(network: Network, recomputes: bool) -> None:
     model = network.model
     if recomputes and not model.supports_gradient_checkpointing:
         raise JobError("This model cannot recompute its activations: drop train.gradient_checkpointing.")
-    if recomputes and not model.is_activation_checkpointing:
-        model.activation_checkpointing_enable({"use_reentrant": False})
+    if recomputes:
+        network.recompute_activations()
 
 
-def _step_bytes(job: Job, model: Model, longest: int, *, distils: bool) -> StepBytes:
+def _step_bytes(job: Job, model: Model, step_tokens: int, *, distils: bool) -> StepBytes:
     train, refit, network = job.config.train, job.config.refit, model.network
     device, value_bytes = network.device.type, network.dtype.itemsize
     embeddings, output = network.model.get_input_embeddings().weight, network.model.get_output_embeddings()
     new_tokens = 0 if refit.mode == "never" else refit.new_tokens
     tables = 1 if output is None or output.weight is embeddings else 2
     grown = tables * new_tokens * embeddings.shape[1]
-    trained = [parameter.numel() for parameter in model.trainable().values()]
+    trained = [own_part(parameter).numel() for parameter in model.trainable().values()]
 
-    targets = 0 if network.family == "classifier" else longest * train.batch_size
+    targets = 0 if network.family == "classifier" else step_tokens
     vocabulary = len(embeddings) + new_tokens
     logits = logits_bytes(targets, vocabulary, device, value_bytes, distils=False)
     # The embeddings' gradient is made whole before it is added, and in 16 bits the head casts them.
@@ -155,7 +178,9 @@ def _step_bytes(job: Job, model: Model, longest: int, *, distils: bool) -> StepB
         # To train new rows under LoRA, the tables get a gradient too.
         gradients=4 * sum(trained) + bool(model.adapter and new_tokens) * tables * embeddings.nbytes,
         state=int(STATE_BYTES[train.optimizer] * (sum(trained) + grown) + 8 * grown),
-        temporaries=int(head) + heap_hole_bytes(quantized, value_bytes, device),
+        temporaries=int(head)
+        + heap_hole_bytes(quantized, value_bytes, device)
+        + fetched_bytes(network.model, value_bytes),
         teaching=int(logits_bytes(targets, vocabulary, device, value_bytes, distils=distils) - logits),
     )
 
@@ -164,6 +189,8 @@ def _does_not_fit(memory: Memory, needed: float, longest: int, train: Train) -> 
     more = "a larger GPU" if memory.source == "GPU" else "more memory with mem="
     leaner = "train.quantize=4bit" if train.lora_rank else "train.lora_rank=16"
     leaner = "train.gradient_checkpointing=auto" if train.gradient_checkpointing is False else leaner
+    if ranks.count() > 1 and train.parallel == "ddp" and can_shard(train.quantize, train.optimizer):
+        leaner = "train.parallel=fsdp"
     return JobError(
         f"One example of {longest} tokens does not fit: its step needs at least {format_bytes(needed)}, and "
         f"{format_bytes(memory.free)} of {format_bytes(memory.limit)} ({memory.source}) is free; ask for {more}, "

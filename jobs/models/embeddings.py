@@ -64,9 +64,9 @@ class NewRows:
     def updating(self) -> Iterator[None]:
         """Around the optimizer's step."""
         for table, rows in zip(self._tables, self.parameters.values(), strict=False):
-            assert table.grad is not None
-            rows.grad = table.grad[self._first :].to(torch.float32, copy=True)
-            table.grad.zero_()
+            if table.grad is not None:  # none on a rank without examples
+                rows.grad = table.grad[self._first :].to(torch.float32, copy=True)
+                table.grad.zero_()
         trained = [rows.data for rows in self.parameters.values()] or [t.data[self._first :] for t in self._tables]
         hastened = [(rows, rows.clone(), speed) for rows, speed in zip(trained, self._speeds, strict=True) if speed > 1]
         yield

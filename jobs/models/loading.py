@@ -2,7 +2,7 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,12 @@ import torch
 import transformers
 
 from jobs.data.encoding import load_tokenizer
+from jobs.memory.readings import free_caches
 from jobs.models.embeddings import NewRows
 from jobs.models.layers import compile_layers, keep_layers
 from jobs.models.locate import ModelFiles
 from jobs.models.network import Network
+from jobs.parallel import ranks, sharding
 from launcher.api import Job, JobError
 
 _CLASSES: dict[str, Any] = {
@@ -54,18 +56,29 @@ class Model:
 
 
 def load_trainable(
-    job: Job, files: ModelFiles, dtype: torch.dtype, labels: list[str] | None, layers: int | None = None
+    job: Job,
+    files: ModelFiles,
+    dtype: torch.dtype,
+    labels: list[str] | None,
+    layers: int | None = None,
+    *,
+    shards: bool = False,
 ) -> Model:
-    train = job.config.train
-    torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
-    # Under LoRA the base is frozen, so it needs no fp32 copy.
-    weights = _load(job, files, dtype if train.lora_rank else torch.float32, train.quantize, labels, train.dropout)
-    if layers:
-        keep_layers(weights, layers)
-    if not train.lora_rank:
-        weights.requires_grad_(True)  # merging an adapter leaves them frozen
-    adapter = _add_lora(weights, files, train.lora_rank) if train.lora_rank else None
-    model = _assemble(job, files, weights, dtype, labels)
+    train, adapter = job.config.train, None
+
+    def load(device: str) -> Any:
+        nonlocal adapter
+        torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
+        stored = dtype if train.lora_rank else torch.float32  # a frozen base needs no fp32 copy
+        weights = _load(job, files, device, stored, train.quantize, labels, train.dropout)
+        if layers:
+            keep_layers(weights, layers)
+        if train.lora_rank:
+            adapter = _add_lora(weights, files, train.lora_rank)
+            return weights
+        return weights.requires_grad_(True)  # merging an adapter leaves them frozen
+
+    model = _assemble(job, files, _load_sharded(job, load, dtype) if shards else load(job.device), dtype, labels)
     model.adapter, model.base_is_altered = adapter, bool(layers or files.base or labels)
     trainable = sum(parameter.numel() for parameter in model.trainable().values())
     _announce(job, "model", model, f"{trainable / 1e6:,.1f} M trained", trainable=trainable)
@@ -73,9 +86,21 @@ def load_trainable(
 
 
 def load_frozen(
-    job: Job, files: ModelFiles, dtype: torch.dtype, quantize: str = "none", event: str = "teacher"
+    job: Job,
+    files: ModelFiles,
+    dtype: torch.dtype,
+    quantize: str = "none",
+    event: str = "teacher",
+    *,
+    shards: bool = False,
 ) -> Model:
-    weights = _load(job, files, dtype, quantize, files.labels, dropout=None).requires_grad_(False)
+    """Quantized weights stay whole on every rank, whatever `shards` says."""
+
+    def load(device: str) -> Any:
+        return _load(job, files, device, dtype, quantize, files.labels, dropout=None).requires_grad_(False)
+
+    can_shard = quantize == "none" and not files.is_quantized
+    weights = _load_sharded(job, load, dtype) if shards and can_shard else load(job.device)
     model = _assemble(job, files, weights, dtype, files.labels)
     _announce(job, event, model, "frozen")
     return model
@@ -89,9 +114,20 @@ def bitsandbytes_error() -> str | None:
     return None
 
 
+def _load_sharded(job: Job, load: Callable[[str], Any], dtype: torch.dtype) -> Any:
+    """A node's ranks load one after the other, so that its memory holds one whole model at most."""
+    mesh = sharding.make_mesh(job.device)
+    with ranks.in_order(job.local_rank, max(ranks.gather(job.local_rank)) + 1):
+        weights = load("cpu")
+        sharding.shard(weights, mesh, job.device, dtype)
+        free_caches()
+    return weights
+
+
 def _load(
     job: Job,
     files: ModelFiles,
+    device: str,
     dtype: torch.dtype,
     quantize: str,
     labels: list[str] | None,
@@ -102,8 +138,8 @@ def _load(
     if files.base:
         import peft
 
-        base = _load(job, files.base, dtype, quantize, labels, dropout)
-        adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=job.device)
+        base = _load(job, files.base, device, dtype, quantize, labels, dropout)
+        adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=device)
         # Merging into quantized weights would round the adapter away.
         return adapted.merge_and_unload() if not getattr(base, "is_quantized", False) else adapted.get_base_model()
 
@@ -119,7 +155,7 @@ def _load(
             folder,
             config=config,
             dtype=dtype,
-            device_map={"": job.device},
+            device_map={"": device},
             trust_remote_code=trust,
             ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
             **({} if files.is_quantized else {"quantization_config": _quantization(quantize, dtype)}),
@@ -174,6 +210,9 @@ def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
 
 def _assemble(job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, labels: list[str] | None) -> Model:
     network = Network(weights, files.family, dtype, job.config.data.max_length)
+    if network.is_sharded:
+        sharding.take_turns(network, trains=any(parameter.requires_grad for parameter in weights.parameters()))
+    weights.register_forward_pre_hook(lambda *_: job.alive())  # so no evaluation or generation is taken for a hang
     if job.config.train.compile:
         compile_layers(weights)
     return Model(files, network, load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code), labels)
@@ -181,6 +220,7 @@ def _assemble(job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, lab
 
 def _announce(job: Job, event: str, model: Model, role: str, **details: Any) -> None:
     layout = "packed" if model.network.packs else "padded"
+    role += f", sharded over {ranks.count()} ranks" if model.network.is_sharded else ""
     job.event(
         event,
         f"{model.files.name}: {model.size() / 1e6:,.1f} M parameters, {role}; {layout} batches",
@@ -188,5 +228,6 @@ def _announce(job: Job, event: str, model: Model, role: str, **details: Any) -> 
         revision=model.files.revision,
         parameters=model.size(),
         packed=model.network.packs,
+        sharded=model.network.is_sharded,
         **details,
     )

@@ -1,12 +1,13 @@
 """One way to run any family of model: examples in, and a row of features out for each target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from jobs.data.encoding import Encoded
 from jobs.models.batch import Batch, collate
@@ -23,6 +24,9 @@ class Network:
         self.model, self.family, self.dtype = model.eval(), family, dtype
         self.device: torch.device = model.device
         self.head, self.packs = Head(dtype), False
+        self.is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        self.wait_for_turn: Callable[[], None] = lambda: None
+        """Called before each pass. A sharded network needs all ranks for one."""
         self._own_attention = model.config._attn_implementation
         fuse_activations(model)
         for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
@@ -38,6 +42,10 @@ class Network:
 
     def features(self, batch: Batch) -> Tensor:
         """What `head` turns into logits."""
+        self.wait_for_turn()
+        return self.features_out_of_turn(batch)
+
+    def features_out_of_turn(self, batch: Batch) -> Tensor:
         if self.head.layer is None:
             outputs = self._call(batch)
         else:
@@ -66,7 +74,16 @@ class Network:
         """Call again after replacing the model's output layer."""
         if self.family != "classifier":
             batch = self.collate([self.example(4, seed=0)])
-            self.head = find_head(self.model, self.dtype, lambda: self._call(batch))
+
+            def run_model() -> Tensor:
+                self.wait_for_turn()
+                return self._call(batch)
+
+            self.head = find_head(self.model, self.dtype, run_model)
+
+    def recompute_activations(self) -> None:
+        if not self.model.is_activation_checkpointing:
+            self.model.activation_checkpointing_enable({"use_reentrant": False})
 
     def example(self, length: int, seed: int) -> Encoded:
         """Random tokens, all of them targets, for probes."""

@@ -3,6 +3,7 @@
 import torch
 
 from jobs.models.locate import ModelFiles
+from jobs.parallel import ranks
 from launcher.api import Job, JobError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -26,10 +27,11 @@ def lossless_precision(job: Job, files: ModelFiles) -> torch.dtype:
 
 
 def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
-    """Chosen by the first attempt and kept by the others, since it changes the result."""
-    capability = torch.cuda.get_device_capability(job.device) if job.device.startswith("cuda") else None
+    """Chosen by the first attempt and kept by the others, since it changes the result. The oldest GPU decides."""
+    is_cuda = job.device.startswith("cuda")
+    capability = min(ranks.gather(torch.cuda.get_device_capability(job.device))) if is_cuda else None
     name = job.config.train.precision
-    if name == "auto" and not (name := job.recall("precision")):
+    if name == "auto" and not (name := ranks.from_first(lambda: job.recall("precision"))):
         name, reason = choose_precision(capability, overflows=any(m.overflows_fp16 for m in models))
         job.remember("precision", name)
         job.event("precision", f"{name}, as {reason}", precision=name, reason=reason)

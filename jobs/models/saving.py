@@ -2,13 +2,19 @@
 
 from pathlib import Path
 
+from jobs.models.full_disk import full_disk_as_os_error
 from jobs.models.loading import Model
+from jobs.parallel import ranks
+from jobs.parallel.sharding import gather_on_first
 from launcher.api import Job
 
 
 def save_result(job: Job, model: Model) -> None:
     """A whole model; or under LoRA an adapter that names its base, as long as that base is unaltered."""
-    with job.saving_model() as folder, model.network.unpacked():
+    gather_on_first(model.network.model)
+    if ranks.own():
+        return
+    with job.saving_model() as folder, full_disk_as_os_error(), model.network.unpacked():
         if model.network.family == "classifier" and not model.labels:
             model.network.model.base_model.save_pretrained(folder)  # its head was never trained
         elif model.adapter is None:

@@ -139,7 +139,7 @@ class Decider:
         encoder = Encoder(tokenizer, network.family, self.job.config.data.max_length)
         tokens = tokenize(self.splits.valid, encoder, self.job.cache_dir)
         indices = range(min(len(tokens), _JUDGED_EXAMPLES))
-        figures = evaluate(Objective(network, self.limit), tokens, tokenizer, indices) if indices else {}
+        figures = evaluate(Objective(network, self.limit), tokens, tokenizer, indices, alone=True) if indices else {}
         embeddings.resize(network, rows)
         for table, spare in zip(embeddings.tables(network), spare_rows, strict=True):
             table[size:] = spare

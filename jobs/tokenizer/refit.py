@@ -1,4 +1,4 @@
-"""The refit stage: rounds of growth, each decided once and then replayed by every later attempt."""
+"""The refit stage: rounds of growth, each decided once, by rank 0, and replayed by every rank and later attempt."""
 
 import dataclasses
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from jobs.data.splits import Splits
 from jobs.models import embeddings
 from jobs.models.loading import Model
+from jobs.parallel import ranks
 from jobs.tokenizer.adoption import adopt, parts_in
 from jobs.tokenizer.alignment import Alignment
 from jobs.tokenizer.decision import Decider, Decision, texts_of
@@ -71,7 +72,8 @@ class Refit:
 
     def catch_up(self, step: int) -> bool:
         """Take on the tokens of the rounds before a checkpoint, which has their rows. Tell if there were any."""
-        growths = [decision.growth for at in self._steps if at < step and (decision := self._recall(at))]
+        decisions = ranks.from_first(lambda: [self._recall(at) for at in self._steps if at < step])
+        growths = [decision.growth for decision in decisions if decision]
         for growth in filter(None, growths):
             self._install(growth)
         return any(growths)
@@ -80,7 +82,7 @@ class Refit:
         """Hold a round if one is due. Tell if the tokenizer changed."""
         return step in self._steps and self._round(step, recent_texts).growth is not None
 
-    def _round(self, step: int, texts: Callable[[], Iterable[str]]) -> Decision:
+    def _decide(self, step: int, texts: Callable[[], Iterable[str]]) -> Decision:
         if not (decision := self._recall(step)):
             left = self._start_size + self._settings.new_tokens - len(self._model.tokenizer)
             share = left // (1 + sum(at > step for at in self._steps))
@@ -90,6 +92,10 @@ class Refit:
             else:
                 decision = self._decider.decide(texts(), share, is_first=step == 0)
             self._job.remember(f"refit-{step}", dataclasses.asdict(decision))
+        return decision
+
+    def _round(self, step: int, texts: Callable[[], Iterable[str]]) -> Decision:
+        decision = ranks.from_first(lambda: self._decide(step, texts))
         size, network = len(self._model.tokenizer), self._model.network
         if growth := decision.growth:
             self._install(growth)

@@ -1,7 +1,8 @@
-"""Which examples make each step, and how a step is cut into micro-batches."""
+"""Which examples make each step, and how a step is dealt to ranks and cut into micro-batches."""
 
 import dataclasses
 import functools
+import heapq
 import math
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ from jobs.models.locate import Family
 class MicroBatchLimit:
     tokens: int
     examples: int | None = None
+    may_recompute: bool = False
+    """Whether gradient checkpointing may be turned on, should one example prove too much."""
 
 
 def steps_per_epoch(examples: int, batch_size: int) -> int:
@@ -36,6 +39,19 @@ def _order(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
 def size_of(example: Encoded, family: Family) -> int:
     """The tokens that pass through the model's layers."""
     return len(example.inputs) + (len(example.targets) if family == "seq2seq" else 0)
+
+
+def deal(sizes: Sequence[int], hands: int) -> list[list[int]]:
+    """Indices into `sizes` for each of so many ranks, whose totals differ by no more than one example's size."""
+    if hands == 1:
+        return [list(range(len(sizes)))]
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [(0, hand) for hand in range(hands)]
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, hand = loads[0]
+        dealt[hand].append(index)
+        heapq.heapreplace(loads, (load + sizes[index], hand))
+    return dealt
 
 
 def cut(sizes: Sequence[int], limit: MicroBatchLimit, *, packed: bool) -> list[list[int]]:

@@ -8,10 +8,12 @@ from jobs.data.stage import tokenize_data
 from jobs.data.token_cache import Tokens
 from jobs.models.embeddings import row_count
 from jobs.models.loading import Model
+from jobs.parallel import ranks
+from jobs.parallel.sharding import is_sharded
 from jobs.tokenizer.refit import Refit
 from jobs.training.batches import MicroBatchLimit, indices_of_step
 from jobs.training.losses import Distillation
-from jobs.training.objective import MicroBatch, Objective
+from jobs.training.objective import Objective, Share
 from jobs.training.teacher import Teacher
 from launcher.api import Job
 
@@ -25,23 +27,31 @@ class Course:
         self, job: Job, model: Model, splits: Splits, limit: MicroBatchLimit, refit: Refit, teacher: Model | None = None
     ) -> None:
         self.job, self.model, self.splits, self.refit = job, model, splits, refit
-        self._limit, self._teacher = limit, teacher
+        self.objective, self._teacher = Objective(model.network, limit), teacher
         self._follow_tokenizer()
         # Grown tokens could make room for an example that was dropped, and that would shift the data's order.
         self.splits = splits.without_training_examples(self.data["train"].dropped)
 
-    def prepare(self, step: int) -> list[MicroBatch]:
-        return self.objective.prepare(self.data["train"], self._indices(step))
+    def prepare(self, step: int) -> Share:
+        return self.objective.share(self.data["train"], self._indices(step))
 
     def resume_at(self, step: int) -> None:
         if self.refit.catch_up(step):
             self._follow_tokenizer()
+        self._match_first_rank()
 
     def grow_after(self, step: int) -> bool:
         """Let the refit hold a round if one is due. Tell if the tokens changed."""
         if has_grown := self.refit.after_step(step, lambda: self._recent_texts(step)):
             self._follow_tokenizer()
+            self._match_first_rank()
         return has_grown
+
+    def _match_first_rank(self) -> None:
+        """New rows are means, which another kind of GPU or number of threads may round differently."""
+        ranks.copy_from_first([parameter for parameter in self.model.trainable().values() if not is_sharded(parameter)])
+        if self.model.new_rows:
+            self.model.new_rows.write_to_tables()
 
     def _indices(self, step: int) -> list[int]:
         config = self.job.config
@@ -64,9 +74,9 @@ class Course:
         self.encoder = Encoder(
             model.tokenizer, model.network.family, self.job.config.data.max_length, model.labels, *room
         )
-        self.data = tokenize_data(self.job, self.splits, self.encoder)
+        with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
+            self.data = tokenize_data(self.job, self.splits, self.encoder)
         if teacher is None:
-            self.objective = Objective(model.network, self._limit)
             return
         shared = len(model.labels or ()) or min(
             len(teacher.tokenizer), row_count(teacher.network), row_count(model.network)
@@ -74,4 +84,4 @@ class Course:
         first_parts = torch.tensor(alignment.first_parts, device=self.job.device) if alignment else None
         settings = self.job.settings
         distillation = Distillation(settings.loss, settings.temperature, settings.alpha, shared, first_parts)
-        self.objective = Objective(model.network, self._limit, Teacher(teacher.network, alignment), distillation)
+        self.objective.teacher, self.objective.distillation = Teacher(teacher.network, alignment), distillation

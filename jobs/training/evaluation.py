@@ -1,5 +1,7 @@
 """Held-out figures: loss and perplexity, accuracy and F1 for classes, and closeness to a teacher."""
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,12 +12,22 @@ from numpy.typing import NDArray
 
 from jobs.data.encoding import IGNORED
 from jobs.data.token_cache import Tokens
+from jobs.parallel import ranks
 from jobs.training.losses import kl, label_loss
-from jobs.training.objective import Objective
-from launcher.api import Job, JobError
+from jobs.training.objective import MicroBatch, Objective
+from jobs.training.shrinking import in_smaller_pieces
+from launcher.api import Job, JobError, Stopped
 
 _EXAMPLES_AT_ONCE = 64
 _DEBUG_EXAMPLES = 8
+
+
+@dataclasses.dataclass
+class _Tally:
+    sums: NDArray[np.float64]
+    """Of the loss, the divergence from the teacher, and agreements with it."""
+    expected: list[int]
+    predicted: list[int]
 
 
 @torch.no_grad()
@@ -24,41 +36,60 @@ def evaluate(
     tokens: Tokens,
     tokenizer: Any,
     indices: Sequence[int],
-    check_stop: Callable[[], None] = lambda: None,
+    should_stop: Callable[[], bool] = lambda: False,
+    *,
+    alone: bool = False,
 ) -> dict[str, float]:
-    """Means over all targets. `loss` is on the labels alone, so that it compares across jobs."""
-    network, teacher, distillation = objective.network, objective.teacher, objective.distillation
-    network.model.eval()
-    sums = torch.zeros(3, dtype=torch.float64, device=network.device)
-    predicted, expected = [], []
-    for start in range(0, len(indices), _EXAMPLES_AT_ONCE):
-        for micro in objective.prepare(tokens, indices[start : start + _EXAMPLES_AT_ONCE]):
-            check_stop()
-            taught = teacher.features(micro.teacher_input) if teacher and micro.teacher_input else None
-            features = network.features(micro.batch)
-            expected.append(micro.batch.targets)
-            for rows in network.head.chunks(features):
-                logits = network.head.logits(features[rows])
-                sums[0] += label_loss(logits, micro.batch.targets[rows])
-                if network.family == "classifier":
-                    predicted.append(logits.argmax(-1))
-                if teacher and distillation and taught is not None:
-                    own = distillation.student_log_probs(logits, 1)
-                    theirs = distillation.teacher_log_probs(teacher.network.head.logits(taught[rows]), 1)
-                    sums[1] += kl(theirs, own)
-                    sums[2] += (own.argmax(-1) == theirs.argmax(-1)).sum()
+    """Means over all targets, shared among the ranks unless `alone`. Raises `Stopped` on all if one should stop.
 
-    targets = torch.cat(expected).cpu().numpy()
-    loss, divergence, agreement = (sums / len(targets)).tolist()
+    `loss` is on the labels alone, so that it compares across jobs.
+    """
+    network, at_once = objective.network, _EXAMPLES_AT_ONCE * (1 if alone else ranks.count())
+    network.model.eval()
+    tallies, targets = [], 0
+    for start in range(0, len(indices), at_once):
+        share = objective.share(tokens, indices[start : start + at_once], alone=alone)
+        own = in_smaller_pieces(objective, share, functools.partial(_tally, objective, should_stop))
+        for tally in [own] if alone else ranks.gather(own):
+            if tally is None:
+                raise Stopped
+            tallies.append(tally)
+        targets += share.all_targets
+
+    loss, divergence, agreement = (np.sum([tally.sums for tally in tallies], axis=0) / targets).tolist()
     figures = {"loss": loss}
     if network.family == "classifier":
-        figures |= classification_figures(torch.cat(predicted).cpu().numpy(), targets)
+        predicted = np.array([label for tally in tallies for label in tally.predicted])
+        figures |= classification_figures(predicted, np.array([label for tally in tallies for label in tally.expected]))
     else:
         answers = [(row := tokens[index].targets)[row != IGNORED].tolist() for index in indices]
         size = sum(len(text.encode()) for text in tokenizer.backend_tokenizer.decode_batch(answers))
         figures["perplexity"] = math.exp(min(loss, 700))
-        figures["bits_per_byte"] = loss * len(targets) / math.log(2) / max(size, 1)
-    return figures | ({"kl": divergence, "agreement": agreement} if teacher else {})
+        figures["bits_per_byte"] = loss * targets / math.log(2) / max(size, 1)
+    return figures | ({"kl": divergence, "agreement": agreement} if objective.teacher else {})
+
+
+def _tally(objective: Objective, should_stop: Callable[[], bool], micro_batches: Sequence[MicroBatch]) -> _Tally | None:
+    network, teacher, distillation = objective.network, objective.teacher, objective.distillation
+    sums = torch.zeros(3, dtype=torch.float64, device=network.device)
+    expected, predicted = [], []
+    for micro in micro_batches:
+        if should_stop():
+            return None
+        taught = teacher.features(micro.teacher_input) if teacher and micro.teacher_input else None
+        features = network.features(micro.batch)
+        for rows in network.head.chunks(features):
+            logits = network.head.logits(features[rows])
+            sums[0] += label_loss(logits, micro.batch.targets[rows])
+            if network.family == "classifier":
+                expected += micro.batch.targets[rows].tolist()
+                predicted += logits.argmax(-1).tolist()
+            if teacher and distillation and taught is not None:
+                own = distillation.student_log_probs(logits, 1)
+                theirs = distillation.teacher_log_probs(teacher.network.head.logits(taught[rows]), 1)
+                sums[1] += kl(theirs, own)
+                sums[2] += (own.argmax(-1) == theirs.argmax(-1)).sum()
+    return _Tally(sums.cpu().numpy(), expected, predicted)
 
 
 def classification_figures(predicted: NDArray[np.int64], expected: NDArray[np.int64]) -> dict[str, float]:

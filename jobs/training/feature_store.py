@@ -7,6 +7,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from jobs.models.full_disk import full_disk_as_os_error
 from launcher.api import whole_folder
 
 SHARD_EXAMPLES = 256
@@ -27,12 +28,15 @@ class FeatureStore:
             features: Tensor = shard.get_tensor(str(index))
         return features
 
-    def has_shard(self, start: int) -> bool:
-        return self._file(start).is_file()
+    def starts(self) -> set[int]:
+        """Of the shards on disk. Listing them also makes NFS forget that another node's shard was missing."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        found = {int(path.name) * SHARD_EXAMPLES for path in self.folder.iterdir() if path.name.isdigit()}
+        return {start for start in found if self._file(start).is_file()}
 
     def write_shard(self, start: int, features: dict[int, Tensor]) -> None:
         file = self._file(start)
-        with whole_folder(file.parent, replace=False) as draft:
+        with whole_folder(file.parent, replace=False) as draft, full_disk_as_os_error():
             copies = {str(index): rows.to(torch.device("cpu"), copy=True) for index, rows in features.items()}
             save_file(copies, draft / file.name)
 

@@ -1,33 +1,42 @@
 """The training loop of every job."""
 
 import contextlib
+import math
 import time
+from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jobs.memory.allocator import keep_freed_memory
+from jobs.parallel import ranks
+from jobs.parallel.gradients import add_up_gradients
 from jobs.training.cadence import SAVE_SECONDS, plan_cadence
 from jobs.training.checkpoints import Checkpoints
 from jobs.training.course import Course
 from jobs.training.evaluation import evaluate, evaluated_indices, record_evaluation
 from jobs.training.meter import Meter
-from jobs.training.objective import MicroBatch
+from jobs.training.objective import MicroBatch, Share
 from jobs.training.optimizer import Updater, default_lr, lr_factor
-from launcher.api import Job, Stopped
+from jobs.training.shrinking import in_smaller_pieces, report_changes
+from launcher.api import Job, JobError, Stopped
 
+_MOST_SKIPPED_IN_A_ROW = 20  # more than fp16's loss scale needs to come down from its start
 _AMPLE_BYTES = 2 * 2**30
 _AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW take
 
 
 class Trainer:
+    """Every rank has one. Whatever one rank could see differently, such as a stop or the time, they agree on."""
+
     def __init__(self, job: Job, course: Course) -> None:
         self.job, self.course, self.model, self.settings = job, course, course.model, job.config.train
-        network, parameters = self.model.network, list(self.model.trainable().values())
+        network, self.parameters = self.model.network, list(self.model.trainable().values())
         self.cadence = plan_cadence(self.settings, len(course.data["train"]))
         self.peak_lr = self.settings.lr or default_lr(self.settings, network.family)
-        self.updater = Updater(parameters, self.settings, network.dtype, job.warn)
+        self.updater = Updater(self.parameters, self.settings, network.dtype, job.warn)
         self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
         course.resume_at(self.position.step)
@@ -41,21 +50,24 @@ class Trainer:
         self._validate_if_due()
         upcoming = self.course.prepare(position.step + 1)
         while position.step < cadence.total_steps and not self._is_out_of_patience():
-            self._stop_if_asked()
+            self._save_or_stop_if_due()
             if self.course.grow_after(position.step):
                 upcoming = self.course.prepare(position.step + 1)
 
             meter.start_step()
-            step, tokens = position.step + 1, sum(micro.tokens for micro in upcoming)
+            step, tokens = position.step + 1, upcoming.all_tokens
             lr = self.peak_lr * lr_factor(step, cadence.total_steps, self.settings)
             loss, grad_norm = self._take_step(step, upcoming, lr)
             upcoming = self.course.prepare(step + 1)  # while a GPU is still at work: `item` is the one wait
-            meter.end_step(step, loss.item(), grad_norm.item(), lr, tokens)
+            if math.isfinite(norm := grad_norm.item()):
+                position.skipped_in_a_row = 0
+                meter.end_step(step, loss.item(), norm, lr, tokens)
+            else:
+                meter.skip_step(step)
+                self._count_skipped_step()
 
             position.step = step
             self._validate_if_due()
-            if step % cadence.save_steps == 0 or time.monotonic() - self.checkpoints.saved_at > SAVE_SECONDS:
-                self._save()
         self._save()
         self._keep_best()
 
@@ -63,12 +75,27 @@ class Trainer:
         if "test" in self.course.data:
             self._evaluate("test", self._result_step())
 
-    def _take_step(self, step: int, micro_batches: list[MicroBatch], lr: float) -> tuple[Tensor, Tensor]:
+    def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
+        objective = self.course.objective
+
+        def backward(micro_batches: Sequence[MicroBatch]) -> Tensor:
+            torch.manual_seed(_step_seed(self.job.config.seed, step, ranks.own()))
+            return objective.backward(micro_batches, self.updater.loss_scale(), share.all_targets)
+
         self.model.network.model.train()
-        torch.manual_seed(_step_seed(self.job.config.seed, step))
-        loss = self.course.objective.backward(micro_batches, self.updater.loss_scale())
+        loss = in_smaller_pieces(objective, share, backward)
+        report_changes(self.job, objective, step)
         with self.model.new_rows.updating() if self.model.new_rows else contextlib.nullcontext():
-            return loss, self.updater.update(lr)
+            add_up_gradients(self.parameters, loss)
+            return loss, self.updater.update(lr, loss)
+
+    def _count_skipped_step(self) -> None:
+        self.position.skipped_in_a_row += 1
+        if self.position.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.cadence.total_steps):
+            raise JobError(
+                f"The loss or gradient was not finite in {self.position.skipped_in_a_row} steps in a row: "
+                "lower train.lr, or use train.precision=bf16 or fp32."
+            )
 
     def _validate_if_due(self) -> None:
         position, step = self.position, self.position.step
@@ -87,7 +114,12 @@ class Trainer:
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
         tokens = self.course.data[split]
         indices = evaluated_indices(self.job, tokens)
-        figures = evaluate(self.course.objective, tokens, self.model.tokenizer, indices, self._stop_if_asked)
+        objective, tokenizer = self.course.objective, self.model.tokenizer
+        try:
+            figures = evaluate(objective, tokens, tokenizer, indices, lambda: self.job.stop_requested)
+        except Stopped:
+            self._stop()
+        report_changes(self.job, objective, step)
         record_evaluation(self.job, split, step, figures)
         return figures
 
@@ -108,11 +140,18 @@ class Trainer:
         if self.position.step and self.checkpoints.saved_step != self.position.step:
             self.checkpoints.save(self.position)
 
-    def _stop_if_asked(self) -> None:
-        if self.job.stop_requested:
-            self.job.progress(self.position.step, self.cadence.total_steps)
+    def _save_or_stop_if_due(self) -> None:
+        is_overdue = time.monotonic() - self.checkpoints.saved_at > SAVE_SECONDS
+        should_stop, is_overdue = ranks.anyone(self.job.stop_requested, is_overdue)
+        if should_stop:
+            self._stop()
+        if is_overdue or self.position.step % self.cadence.save_steps == 0:
             self._save()
-            raise Stopped
+
+    def _stop(self) -> NoReturn:
+        self.job.progress(self.position.step, self.cadence.total_steps)
+        self._save()
+        raise Stopped
 
     def _announce(self) -> Meter:
         cadence, settings = self.cadence, self.settings
@@ -128,6 +167,6 @@ class Trainer:
         return Meter(self.job, cadence, self.position.step, self.model.size(), recomputes=recomputes)
 
 
-def _step_seed(seed: int, step: int) -> int:
-    """Dropout depends on the step alone, so a resumed run needs no generator's state."""
-    return int(np.random.SeedSequence([seed, step]).generate_state(1)[0])
+def _step_seed(seed: int, step: int, rank: int) -> int:
+    """Dropout depends on the step and the rank alone, so a resumed run needs no generator's state."""
+    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])

@@ -1,13 +1,11 @@
 """Telling how training goes: the progress bar, the log's lines, and why a run is slow."""
 
-import math
 import time
 
 from jobs.memory.watch import MemoryWatch
 from jobs.training.cadence import Cadence
-from launcher.api import Job, JobError
+from launcher.api import Job
 
-_MOST_SKIPPED_IN_A_ROW = 20  # more than fp16's loss scale needs to come down from its start
 _SLOW_RUN_S = 1800
 
 
@@ -19,7 +17,7 @@ def advise(
     if not on_gpu:
         reasons.append("it runs on the CPU, and a GPU (+cluster=NAME gpus=1) is far faster")
     elif tokens_per_step < 2048:
-        reasons.append(f"{tokens_per_step:,.0f} tokens a step leave the GPU idle, so raise train.batch_size")
+        reasons.append(f"{tokens_per_step:,.0f} tokens a step leave a GPU idle, so raise train.batch_size")
     if tokens_per_example > 1024:
         reasons.append(f"examples average {tokens_per_example:,.0f} tokens, so lower data.max_length")
     if parameters > (3e9 if on_gpu else 3e8):
@@ -35,7 +33,7 @@ class Meter:
         self._parameters, self._recomputes = parameters, recomputes
         self._losses: list[float] = []
         self._tokens, self._seconds, self._steps = 0, 0.0, 0
-        self._skipped_in_a_row, self._has_advised = 0, False
+        self._has_advised = False
         self._started = time.monotonic()
         self._memory = MemoryWatch(job)
         job.progress(step, cadence.total_steps)
@@ -46,10 +44,6 @@ class Meter:
     def end_step(self, step: int, loss: float, grad_norm: float, lr: float, tokens: int) -> None:
         self._tokens, self._steps = self._tokens + tokens, self._steps + 1
         self._seconds += time.monotonic() - self._started
-        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
-            self._skip(step)
-            return
-        self._skipped_in_a_row = 0
         self._losses.append(loss)
         mean, speed = sum(self._losses) / len(self._losses), self._tokens / self._seconds
         line = self._job.progress(step, self._cadence.total_steps, loss=mean, tokens_per_s=speed)
@@ -60,15 +54,9 @@ class Meter:
             self._advise_once(step)
             self._losses, self._tokens, self._seconds, self._steps = [], 0, 0.0, 0
 
-    def _skip(self, step: int) -> None:
+    def skip_step(self, step: int) -> None:
         self._job.progress(step, self._cadence.total_steps)
         self._job.event("step_skipped", f"step {step}: the loss or gradient is not finite", step=step)
-        self._skipped_in_a_row += 1
-        if self._skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._cadence.total_steps):
-            raise JobError(
-                f"The loss or gradient was not finite in {self._skipped_in_a_row} steps in a row: "
-                "lower train.lr, or use train.precision=bf16 or fp32."
-            )
 
     def _advise_once(self, step: int) -> None:
         seconds_left = self._seconds / self._steps * (self._cadence.total_steps - step)
@@ -77,7 +65,7 @@ class Meter:
         self._has_advised = True
         reasons = advise(
             on_gpu=self._job.device != "cpu",
-            tokens_per_step=self._tokens / self._steps,
+            tokens_per_step=self._tokens / self._steps / self._job.world_size,
             tokens_per_example=self._tokens / self._steps / self._job.config.train.batch_size,
             parameters=self._parameters,
             recomputes=self._recomputes,

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from jobs.models.loading import bitsandbytes_error
+from jobs.parallel import ranks
+from jobs.parallel.sharding import is_sharded, own_part
 from launcher.api import Train
 
 _MOMENTUM = 0.9
@@ -35,7 +37,11 @@ class Updater:
     def __init__(
         self, parameters: list[nn.Parameter], train: Train, dtype: torch.dtype, warn: Callable[[str], None]
     ) -> None:
-        self._parameters, self._max_norm = parameters, train.max_grad_norm
+        # Of a sharded weight the optimizer sees this rank's rows, as a plain tensor.
+        self._shards = {whole: nn.Parameter(own_part(whole)) for whole in parameters if is_sharded(whole)}
+        self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
+        self._parameters = parameters = [self._shards.get(parameter, parameter) for parameter in parameters]
+        self._max_norm = train.max_grad_norm
         self.name = train.optimizer
         if self.name.endswith("_8bit") and (error := bitsandbytes_error()):
             self.name = self.name.removesuffix("_8bit")
@@ -44,16 +50,26 @@ class Updater:
         self._scaler = torch.amp.GradScaler(parameters[0].device.type, enabled=dtype == torch.float16)
         self._one = torch.ones((), device=parameters[0].device)
 
+    @property
+    def order(self) -> list[int]:
+        """For each parameter as the optimizer's state numbers them, its index among those that were given."""
+        indices = {parameter: index for index, parameter in enumerate(self._parameters)}
+        return [indices[parameter] for group in self.optimizer.param_groups for parameter in group["params"]]
+
     def loss_scale(self) -> Tensor:
         return self._scaler.scale(self._one)
 
-    def update(self, lr: float) -> Tensor:
-        """Step, unless the gradient is not finite. Return its norm, on the device: nothing here waits for it."""
+    def update(self, lr: float, loss: Tensor | None = None) -> Tensor:
+        """Step, unless the gradient or `loss` is not finite. Return the norm, on the device: nothing waits for it."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
+        for whole, part in self._shards.items():
+            part.grad, whole.grad = None if whole.grad is None else own_part(whole.grad), None
         self._scaler.unscale_(self.optimizer)
-        grads = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = total_norm(grads)
+        grads = _gradients(self._parameters)
+        norm = self._norm_over_ranks() if self._shards else total_norm(grads)
+        if loss is not None:
+            norm = norm.where(loss.isfinite(), torch.nan)
         shrink = (norm / self._max_norm).clamp(min=1) if self._max_norm else self._one
         if self.name.endswith("_8bit"):
             if norm.isfinite():  # bitsandbytes waits for the device anyway
@@ -67,7 +83,18 @@ class Updater:
         self._scaler.update()
         # On the CPU, allocating them again would take longer than clearing them.
         self.optimizer.zero_grad(set_to_none=self._one.is_cuda)
+        for part in self._shards.values():
+            part.grad = None
         return norm
+
+    def _norm_over_ranks(self) -> Tensor:
+        """Also lets every rank's loss scale know of an overflow in any rank's rows."""
+        counted = [*self._shards.values(), *(self._whole if ranks.own() == 0 else ())]
+        grads = [grad for grad in _gradients(counted) if grad.numel()]
+        square = total_norm(grads or [torch.zeros(1, device=self._one.device)]).double().square()
+        overflows = self._scaler._found_inf_per_device(self.optimizer).values() if self._scaler.is_enabled() else ()
+        ranks.add_up([square, *overflows])
+        return square.sqrt()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -82,6 +109,10 @@ class Updater:
             self.optimizer = _build(self.name, self._parameters, self.optimizer.param_groups[0]["weight_decay"])
         self.optimizer.load_state_dict(state["optimizer"])
         self._scaler.load_state_dict(state["scaler"])
+
+
+def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:

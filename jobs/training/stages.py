@@ -1,6 +1,8 @@
 """The stages that training jobs share, under the names that their recipes call. Importing it loads torch."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
@@ -11,6 +13,9 @@ from jobs.models.loading import Model, load_frozen, load_trainable
 from jobs.models.pinning import pinned_model
 from jobs.models.precision import lossless_precision, settle_precision
 from jobs.models.saving import save_result
+from jobs.parallel import ranks
+from jobs.parallel.choosing import settle_sharding
+from jobs.parallel.joining import joined
 from jobs.tokenizer.refit import Refit
 from jobs.training.batches import MicroBatchLimit
 from jobs.training.course import Course
@@ -24,6 +29,7 @@ __all__ = [
     "MicroBatchLimit",
     "Refit",
     "cache_teacher",
+    "in_allocation",
     "load_frozen",
     "load_trainable",
     "longest_example",
@@ -32,10 +38,19 @@ __all__ = [
     "read_data",
     "save_result",
     "settle_precision",
+    "settle_sharding",
     "train_and_evaluate",
     "tune_memory",
     "use_allocation",
 ]
+
+
+@contextmanager
+def in_allocation(job: Job) -> Iterator[None]:
+    """On the job's own CPUs and GPU, and together with its other ranks."""
+    use_allocation(job)
+    with joined(job):
+        yield
 
 
 def longest_example(job: Job, model: Model, splits: Splits) -> int:
@@ -56,5 +71,6 @@ def train_and_evaluate(job: Job, course: Course) -> None:
     course.model.network.model.zero_grad()
     free_caches()
     stop_at_end_of_turn(course.model, course.encoder)
-    show_samples(job, course.splits.valid, course.encoder, course.model)
+    if ranks.own() == 0 or course.objective.has_sharded_model:  # which answers only if all ranks ask it
+        show_samples(job, course.splits.valid, course.encoder, course.model, course.objective.teacher)
     job.report(parameters=course.model.size())

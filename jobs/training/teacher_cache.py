@@ -4,40 +4,37 @@ What is kept is the teacher's last hidden state at each target, from which its h
 distribution. Keeping the top logits instead would be biased, the more so the higher the temperature.
 """
 
+import functools
 import hashlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Sequence
+from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from jobs.data.token_cache import Tokens
-from jobs.training.batches import MicroBatchLimit, cut, size_of
+from jobs.parallel import ranks
 from jobs.training.cadence import plan_cadence
 from jobs.training.course import Course
 from jobs.training.feature_store import SHARD_EXAMPLES, FeatureStore
+from jobs.training.objective import MicroBatch, Objective
+from jobs.training.shrinking import in_smaller_pieces
 from jobs.training.teacher import Teacher
 from launcher.api import Job, Stopped, format_bytes
 
 
 def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
     """`budget` bounds the caches of all teachers together. `identity` changes whenever the teacher does."""
-    teacher, data, limit = course.objective.teacher, course.data, course.objective.limit
+    teacher, data = course.objective.teacher, course.data
     if not teacher or not budget or job.config.debug:
         return
     if course.refit.has_later_rounds:
         job.log("teacher_cache", "not used, as each round of the refit moves the positions that it would hold")
         return
     root = job.cache_dir / "teachers"
-    root.mkdir(parents=True, exist_ok=True)
-    used = sum(file.stat().st_size for file in root.glob("[!.]*/[!.]*/*.safetensors"))
-    room = min(budget - used, shutil.disk_usage(root).free // 2)
+    room, decided = ranks.from_first(lambda: (_room(root, budget), job.recall("teacher_cache") or {}))
     epochs = plan_cadence(job.config.train, len(data["train"])).epochs
-    decided = job.recall("teacher_cache") or {}
-
-    def between_shards() -> None:
-        if job.stop_requested:
-            job.event("checkpoint", "the teacher's cache so far is kept", step=0)
-            raise Stopped
 
     # Validation is repeated in every run; the training split only when it is read more than once.
     for name, is_repeated in (("valid", True), ("train", epochs > 1)):
@@ -47,9 +44,11 @@ def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
         # A resumed run uses the same share as before: cached and live features may differ in the last bit.
         wanted = decided.get(name, len(tokens))
         allowed = 2**63 if name in decided else room if is_repeated else 0
-        if allowed > 0 and wanted and not store.has_shard(wanted - 1):
-            job.log("teacher_cache", f"{name}: running the teacher on {wanted:,} examples")
-        written = fill(teacher, tokens, store, limit, wanted, allowed, between_shards)
+        count, missing = ranks.from_first(functools.partial(_plan_shards, teacher, tokens, store, wanted, allowed))
+        if missing:
+            job.log("teacher_cache", f"{name}: running the teacher on {count:,} examples")
+        _write_shards(job, course.objective, tokens, store, list(missing))
+        store.count, written = count, sum(missing.values())
         room -= written
         decided[name] = len(store)
         if len(store) or is_repeated:
@@ -66,36 +65,59 @@ def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
     job.remember("teacher_cache", decided)
 
 
-def fill(
-    teacher: Teacher,
-    tokens: Tokens,
-    store: FeatureStore,
-    limit: MicroBatchLimit,
-    wanted: int,
-    room: int,
-    between_shards: Callable[[], None] = lambda: None,
-) -> int:
-    """Extend the store to `wanted` examples, writing at most `room` bytes. Return the bytes written."""
-    network, written = teacher.network, 0
+def _room(root: Path, budget: int) -> int:
+    root.mkdir(parents=True, exist_ok=True)
+    used = sum(file.stat().st_size for file in root.glob("[!.]*/[!.]*/*.safetensors"))
+    return min(budget - used, shutil.disk_usage(root).free // 2)
+
+
+def _plan_shards(
+    teacher: Teacher, tokens: Tokens, store: FeatureStore, wanted: int, room: int
+) -> tuple[int, dict[int, int]]:
+    """How many of `wanted` examples the store can have, and the bytes of each shard that it lacks, by its start."""
+    network, present = teacher.network, store.starts()
     width = network.head.layer.in_features if network.head.layer else _output_width(teacher)
+    count, missing = 0, {}
     for start in range(0, wanted, SHARD_EXAMPLES):
-        indices = range(start, min(start + SHARD_EXAMPLES, len(tokens)))
-        if not store.has_shard(start):
-            counts = [tokens[index].target_count for index in indices]
-            size = sum(counts) * width * network.dtype.itemsize + 128 * len(indices)  # with the file's index
-            if written + size > room:
+        indices = _shard(tokens, start)
+        if start not in present:
+            targets = sum(tokens[index].target_count for index in indices)
+            size = targets * width * network.dtype.itemsize + 128 * len(indices)  # with the file's index
+            if (room := room - size) < 0:
                 break
-            sizes = [size_of(teacher.view(tokens[index]), network.family) for index in indices]
-            features: dict[int, Tensor] = {}
-            for group in cut(sizes, limit, packed=network.packs):
-                rows = teacher.features(teacher.prepare(tokens, [indices[member] for member in group])).cpu()
-                pieces = rows.split([counts[member] for member in group])
-                features |= {indices[member]: piece for member, piece in zip(group, pieces, strict=True)}
-            store.write_shard(start, features)
-            written += size
-            between_shards()
-        store.count = indices.stop
-    return written
+            missing[start] = size
+        count = indices.stop
+    return count, missing
+
+
+@torch.no_grad()
+def _write_shards(job: Job, objective: Objective, tokens: Tokens, store: FeatureStore, starts: list[int]) -> None:
+    """Each rank writes some."""
+    teacher, is_stopped = objective.teacher, False
+    assert teacher
+
+    def features_of(micro_batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
+        features: dict[int, Tensor] = {}
+        for micro in micro_batches:
+            assert micro.teacher_input
+            pieces = teacher.features(micro.teacher_input).cpu().split([tokens[i].target_count for i in micro.indices])
+            features.update(zip(micro.indices, pieces, strict=True))
+        return features
+
+    for start in starts[ranks.own() :: ranks.count()]:
+        share = objective.share(tokens, _shard(tokens, start), alone=True)
+        store.write_shard(start, in_smaller_pieces(objective, share, features_of))
+        if is_stopped := job.stop_requested:
+            break
+    if ranks.anyone(is_stopped)[0]:
+        job.event("checkpoint", "the teacher's cache so far is kept", step=0)
+        raise Stopped
+    if starts and ranks.count() > 1:
+        store.starts()
+
+
+def _shard(tokens: Tokens, start: int) -> range:
+    return range(start, min(start + SHARD_EXAMPLES, len(tokens)))
 
 
 def _output_width(teacher: Teacher) -> int:

@@ -76,7 +76,8 @@ def _table(options: Options, place: Place) -> str:
     rows = [["GiB", *parts, "peak", "host", "disk", ""]]
     for e in estimates:
         sizes = [*(e.parts.get(name, 0) for name in parts), e.peak_bytes, e.host_bytes, e.disk_bytes]
-        rows.append([e.method, *(f"{size / 2**30:.1f}" for size in sizes), options.verdict(e)])
+        verdict = options.verdict(e) + ", sharded" * e.is_sharded
+        rows.append([e.method, *(f"{size / 2**30:.1f}" for size in sizes), verdict])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join(["", name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), verdict]).rstrip()

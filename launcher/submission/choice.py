@@ -71,7 +71,8 @@ def choose(options: Options) -> Choice | None:
 def describe_need(options: Options, estimate: Estimate) -> str:
     place = options.place_of(estimate)
     has = format_bytes(place.memory_bytes) if place.memory_bytes is not None else "an unknown amount"
-    return f"{format_bytes(estimate.peak_bytes)} of {has} on {describe_place(place)}"
+    sharded = ", sharded over the ranks" if estimate.is_sharded else ""
+    return f"{format_bytes(estimate.peak_bytes)} of {has} on {describe_place(place)}{sharded}"
 
 
 def describe_place(place: Place) -> str:

@@ -26,11 +26,13 @@ class Estimate:
     settings: dict[str, Any]
     """By config key. If one differs from a value that is not `auto`, this way is only ever suggested."""
     parts: dict[str, int]
-    """Bytes on the device, by what takes them."""
+    """Bytes on one GPU, or for the CPU on one node, by what takes them."""
     peak_bytes: int
     host_bytes: int
-    """What `mem=auto` should ask for, margin included."""
+    """What `mem=auto` should ask for on each node, margin included."""
     disk_bytes: int
     is_guess: bool = False
     """Nothing is refused on a guess."""
     remark: str = ""
+    is_sharded: bool = False
+    """Whether the ranks divide the weights among them."""
