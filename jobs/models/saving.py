@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from jobs.models.full_disk import full_disk_as_os_error
 from jobs.models.loading import Model
 from jobs.parallel import ranks
 from jobs.parallel.sharding import gather_on_first
@@ -14,7 +13,7 @@ def save_result(job: Job, model: Model) -> None:
     gather_on_first(model.network.model)
     if ranks.own():
         return
-    with job.saving_model() as folder, full_disk_as_os_error(), model.network.unpacked():
+    with job.saving_model() as folder, model.network.unpacked():
         if model.network.family == "classifier" and not model.labels:
             model.network.model.base_model.save_pretrained(folder)  # its head was never trained
         elif model.adapter is None:

@@ -24,5 +24,6 @@ def reason_to_skip(memory: Memory, need: int) -> str | None:
 
 def is_short(job: Job) -> bool:
     """Asked while the refit runs."""
+    job.alive()
     memory = job.memory()
     return memory.used > _ABORT_ABOVE * memory.limit

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 
-from jobs.models.full_disk import full_disk_as_os_error
 from jobs.parallel import ranks
 from launcher.api import whole_folder
 
@@ -25,11 +24,7 @@ def write_states(folder: Path, state: State, files: int) -> None:
     with whole_folder(folder) if ranks.own() == 0 else contextlib.nullcontext(folder) as own_draft:
         draft = ranks.from_first(lambda: own_draft)
         if ranks.own() < files:
-            # Through a file object, torch's "unexpected pos" has the OSError behind it.
-            with full_disk_as_os_error(), _file(draft, ranks.own()).open("wb") as file:
-                torch.save(state | {"files": files}, file)
-                file.flush()
-                os.fsync(file.fileno())  # only the node that wrote a file can do this
+            _write(_file(draft, ranks.own()), state | {"files": files})
         ranks.wait_for_all()
 
 
@@ -45,6 +40,17 @@ def read_states(folder: Path, *, mapped: bool) -> list[State] | None:
 
 def _file(folder: Path, rank: int) -> Path:
     return folder / (f"state-{rank}.pt" if rank else "state.pt")
+
+
+def _write(path: Path, state: State) -> None:
+    # Through a file object, a full disk is an OSError and not torch's "unexpected pos".
+    with path.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:
+            raise error.__context__ or error from None
+        file.flush()
+        os.fsync(file.fileno())  # only the node that wrote a file can do this
 
 
 def _count_files(path: Path) -> int:

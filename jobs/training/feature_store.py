@@ -7,7 +7,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from jobs.models.full_disk import full_disk_as_os_error
 from launcher.api import whole_folder
 
 SHARD_EXAMPLES = 256
@@ -36,7 +35,7 @@ class FeatureStore:
 
     def write_shard(self, start: int, features: dict[int, Tensor]) -> None:
         file = self._file(start)
-        with whole_folder(file.parent, replace=False) as draft, full_disk_as_os_error():
+        with whole_folder(file.parent, replace=False) as draft:
             copies = {str(index): rows.to(torch.device("cpu"), copy=True) for index, rows in features.items()}
             save_file(copies, draft / file.name)
 

@@ -24,7 +24,7 @@ from support import write_jsonl
         (["job=distill", "job.model=gpt2"], "job.teacher, job.student"),
         (["job=distill", "job.name=null"], "job=NAME"),
         (["job=distill", "train.patience=2", "refit.every_samples=100"], "drop one"),
-        (["job=refit", "gpus=2"], "gpus=1"),
+        (["job=refit", "gpus=2", "ranks=3"], "cannot share"),
         (["script", "job=distill"], "name one"),
         (["status", "absent"], "no run"),
         (["cancel"], "Name the run"),

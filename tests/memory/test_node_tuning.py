@@ -25,7 +25,7 @@ MIB = 2**20
 class Node:
     """As much of a job as tuning uses."""
 
-    device, cpus = "cpu", 1
+    device, cpus, shrinks, offers = "cpu", 1, 0, False
 
     def __init__(self, limit=2**40, used=0, source="cgroup", **train):
         self.config = Config(train=Train(optimizer="adamw", **train), refit=Refit(mode="never"))
@@ -36,6 +36,9 @@ class Node:
         return self.reading
 
     warn = Job.warn
+
+    def offer_to_shrink(self):
+        self.offers = True
 
     def event(self, name, _message, /, **details):
         self.events.append(types.SimpleNamespace(name=name, **details))

@@ -10,6 +10,7 @@ from launcher.runtime.job import Job
 from launcher.submission.checking import locate
 from launcher.submission.freeze import Freezer
 from launcher.submission.request import make_request
+from ranked import run_ranks
 from support import write_jsonl
 
 
@@ -20,10 +21,13 @@ def labelled(tmp_path):
 
 @pytest.fixture
 def train(tmp_path, monkeypatch, models, labelled):
-    """Run an attempt in this process, which has paid for importing torch. `{kind}` stands for a tiny model."""
+    """Run an attempt in this process, which has paid for importing torch. `{kind}` stands for a tiny model.
+
+    Several ranks are forked from a process that has.
+    """
     monkeypatch.chdir(tmp_path)
 
-    def attempt(*words, stop_at=None):
+    def attempt(*words, stop_at=None, ranks=1, before=None):
         defaults = [
             "device=cpu",
             "cpus=1",
@@ -49,7 +53,7 @@ def train(tmp_path, monkeypatch, models, labelled):
             patch.setattr(Job, "progress", ask_to_stop)
             try:
                 with supervisor.attempt_in_process(run):
-                    worker.execute(run)
+                    run_ranks(run, ranks, stop_at, before) if ranks > 1 else worker.execute(run)
             except Stopped:
                 assert stop_at is not None
             else:
