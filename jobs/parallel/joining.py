@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from jobs.parallel import ranks
-from launcher.api import Job, Stopped, Transient
+from launcher.api import Job, JobError, Stopped, Transient
 
 _MEETING_LIMIT_S = 600  # ranks may be minutes apart in importing torch from a busy file server
 _TRIAL_LIMIT_S = 120
@@ -32,6 +32,7 @@ def joined(job: Job) -> Iterator[None]:
         return
     started = time.monotonic()
     with ranks.agreeing_over(_within(job, _MEETING_LIMIT_S, "did not all meet", lambda: _meet(job))):
+        _refuse_shared_gpus(job)
         _try_collective(job)
         backend, seconds = dist.get_backend(), time.monotonic() - started
         job.event("ranks", f"{job.world_size} over {backend}", count=job.world_size, backend=backend, seconds=seconds)
@@ -66,6 +67,18 @@ def _meet(job: Job) -> Any:
     backend = "gloo" if job.device == "cpu" else "nccl"
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.world_size, timeout=_NO_LIMIT)
     return dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+
+
+def _refuse_shared_gpus(job: Job) -> None:
+    if job.device == "cpu":
+        return
+    # MIG instances of one card have its UUID, and NCCL takes them for one too.
+    cards = set(ranks.gather(str(torch.cuda.get_device_properties(job.device).uuid)))
+    if len(cards) < job.world_size:
+        raise JobError(
+            f"The {job.world_size} ranks have {len(cards)} GPU(s), and NCCL needs a whole one for each: "
+            "ask for fewer ranks, or for device=cpu."
+        )
 
 
 def _try_collective(job: Job) -> None:

@@ -8,7 +8,7 @@ from launcher.errors import Stopped
 from launcher.runtime import supervisor, worker
 from launcher.runtime.job import Job
 from launcher.submission.checking import locate
-from launcher.submission.freeze import Freezer
+from launcher.submission.freeze import Freezer, update
 from launcher.submission.request import make_request
 from ranked import run_ranks
 from support import write_jsonl
@@ -40,7 +40,9 @@ def train(tmp_path, monkeypatch, models, labelled):
             defaults.append(labelled)
         config = compose([*defaults, *(word.format_map(models) for word in words)]).config
         request = make_request(config, may_download=True)
-        if not (run := locate(request)).exists():
+        if (run := locate(request)).exists():
+            update(request.config, run)
+        else:
             Freezer().create(request, run)
         progress = Job.progress
 

@@ -1,6 +1,5 @@
 """Comparing what two runs have learned."""
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -32,5 +31,5 @@ def assert_same_training(run, other, tolerance=1e-5):
         return {(e["event"], e["step"], key): e[key] for e in events for key in keys if key in e}
 
     assert figures(run)
-    assert figures(run) == pytest.approx(figures(other), rel=10 * tolerance, abs=tolerance / 10)
+    torch.testing.assert_close(figures(run), figures(other), rtol=10 * tolerance, atol=tolerance / 10)
     torch.testing.assert_close(weights_of(run), weights_of(other), rtol=tolerance, atol=tolerance)

@@ -68,7 +68,7 @@ def test_two_ranks_train_as_one_does(train, words):
 
 @slow
 def test_the_comparison_notices_a_share_that_is_left_out(train):
-    with pytest.raises(AssertionError, match="grad_norm"):
+    with pytest.raises(AssertionError, match="not close"):
         assert_same_training(
             train(*COMPARABLE, *GPT2, "name=two", ranks=2, before=_add_up_nothing), train(*COMPARABLE, *GPT2)
         )
@@ -137,7 +137,7 @@ def test_sharded_ranks_each_save_a_part_and_one_damaged_part_spoils_the_checkpoi
 def test_ranks_share_the_teachers_work(train, tmp_path, parallel):
     rows = [row | {"prompt": f"{copy} {row['prompt']}"} for copy in range(7) for row in tiny.sample_rows()]
     data = f"data.train={write_jsonl(tmp_path / 'many.jsonl', rows)}"
-    words = *COMPARABLE, *DISTILL, data, "train.batch_size=330", "train.max_steps=3", "data.valid_max=8"
+    words = *COMPARABLE, *DISTILL, data, "train.batch_size=332", "train.max_steps=3", "data.valid_max=8"
     run = train(*words, f"train.parallel={parallel}", ranks=2)
     assert events_of(run, "teacher_cache")[-1]["examples"] == len(rows) - 8  # in three shards
     assert_same_training(run, train(*words, "job.teacher_cache=0", "name=alone"))

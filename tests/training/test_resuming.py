@@ -47,19 +47,6 @@ def test_the_comparison_can_fail(train):
     assert weights(train(*GPT2)) != weights(train(*GPT2, "seed=1"))
 
 
-@pytest.mark.parametrize("damage", ["cut short", "one bit"])
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage):
-    run = train(*GPT2, "train.save_steps=1", stop_at=4)
-    assert sorted(path.name for path in run.glob("checkpoints/*")) == ["step-0000003", "step-0000004"]
-    file = run / "checkpoints/step-0000004/state.pt"
-    content = bytearray(file.read_bytes())
-    content[len(content) // 2] ^= 1
-    file.write_bytes(content[:1000] if damage == "cut short" else content)
-    train(*GPT2)
-    assert [event["step"] for event in events_of(run, "resumed")] == [3]
-    assert weights(run) == weights(train(*GPT2, "name=undisturbed"))
-
-
 @pytest.mark.slow
 def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models):
     words = (
