@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from jobs.parallel import ranks
-from launcher.api import Job, JobError, Stopped
+from launcher.api import Job, JobError, Stopped, Transient
 
 _MEETING_LIMIT_S = 600  # ranks may be minutes apart in importing torch from a busy file server
 _TRIAL_LIMIT_S = 120
@@ -88,11 +88,11 @@ def _try_collective(job: Job) -> None:
         ones = torch.ones(2**18, device=job.device)
         ranks.add_up([ones])
         if not ones.eq(job.world_size).all():
-            raise dist.DistError("A trial sum over the ranks came out wrong: a GPU or the network is at fault.")
+            raise Transient("A trial sum over the ranks came out wrong: a GPU or the network is at fault.")
 
     try:
         _within(job, _TRIAL_LIMIT_S, "did not finish a trial sum", add_up_ones)
-    except dist.DistError:
+    except Transient:
         if job.device != "cpu":  # behind some PCIe bridges, direct copies between GPUs never arrive
             job.remember("nccl_stalled", True)
             job.warn("NCCL failed its trial, so later attempts set NCCL_P2P_DISABLE=1.")
@@ -114,7 +114,7 @@ def _within(job: Job, limit_s: float, failure: str, work: Callable[[], Any]) -> 
     while not wait([result], timeout=1).done:
         job.alive()
         if time.monotonic() > deadline:
-            raise dist.DistError(
+            raise Transient(
                 f"The {job.world_size} ranks {failure} within {limit_s:g} s: if this repeats, name the network "
                 "between the nodes in NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME, or use one node."
             )

@@ -9,10 +9,12 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed import DistError
 
 import tiny
 from jobs.parallel import joining, ranks
 from jobs.training.batches import deal
+from launcher.errors import Transient
 from ranked import on_ranks
 from results import COMPARABLE, assert_same_bits, assert_same_training
 from support import events_of, write_jsonl
@@ -178,7 +180,7 @@ def _join(rank, absence):
 def test_a_stalled_collective_ends_in_time_with_a_cause_that_is_retried():
     ends = on_ranks(2, _join, "stalls")
     assert any(
-        isinstance(end, torch.distributed.DistError) and "did not finish a trial sum within 2 s" in str(end)
+        isinstance(end, Transient) and "did not finish a trial sum within 2 s" in str(end)
         for end in ends
     )
     assert "joined" not in ends
@@ -186,4 +188,4 @@ def test_a_stalled_collective_ends_in_time_with_a_cause_that_is_retried():
 
 @slow
 def test_a_rank_that_never_comes_is_not_waited_for():
-    assert isinstance(on_ranks(2, _join, "never comes")[0], torch.distributed.DistError)
+    assert isinstance(on_ranks(2, _join, "never comes")[0], Transient | DistError)
