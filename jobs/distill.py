@@ -50,9 +50,9 @@ def check(preflight: Preflight) -> None:
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
     if teacher.labels:
         check_labels(data.examples, teacher.labels, "data.train", "the teacher")
-    if knows_every_token(teacher.tokenizer_folder, student.tokenizer_folder):
+    if preflight.once(knows_every_token, teacher.tokenizer_folder, student.tokenizer_folder):
         return
-    if not knows_every_token(student.tokenizer_folder, teacher.tokenizer_folder):
+    if not preflight.once(knows_every_token, student.tokenizer_folder, teacher.tokenizer_folder):
         raise RequestError(
             f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
             "choose a student of the teacher's family, or cut one from it with job.student_layers=N."

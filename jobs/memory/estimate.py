@@ -143,7 +143,7 @@ def heap_hole_bytes(quantized_sizes: Iterable[int], value_bytes: int, device: st
 
 
 def _adapter_parameters(shape: Shape, method: Method) -> int:
-    return method.lora_rank * sum(reads + writes for reads, writes in shape.matrices)
+    return method.lora_rank * shape.matrix_sides
 
 
 def _fetched(work: Workload, trained_in_layers: int) -> int:

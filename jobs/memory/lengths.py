@@ -1,5 +1,6 @@
 """How long the examples are, from a few of them: tokenising the whole sample would slow every submission."""
 
+import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,7 +21,8 @@ def estimate_lengths(examples: Sequence[Example], files: ModelFiles, max_length:
     sizes = [len(text.encode()) for text in texts]
     by_size = sorted(range(len(texts)), key=lambda index: -sizes[index])
     chosen = sorted({*by_size[:_TOKENISED], *by_size[:: math.ceil(len(texts) / _TOKENISED)]})
-    rates = _tokens_per_byte([texts[index] for index in chosen], files.tokenizer_folder / "tokenizer.json")
+    file = files.tokenizer_folder / "tokenizer.json"
+    rates = _tokens_per_byte(tuple(texts[index] for index in chosen), file, file.is_file() and file.stat().st_mtime_ns)
     known, usual = dict(zip(chosen, rates, strict=True)), sum(rates) / len(rates)
 
     most = max_length * (2 if files.family == "seq2seq" else 1)
@@ -40,7 +42,8 @@ def _answer_bytes(example: Example) -> int:
     return 0 if example.label is not None else len((example.response or example.text or "").encode())
 
 
-def _tokens_per_byte(texts: list[str], tokenizer_file: Path) -> list[float]:
+@functools.lru_cache(8)  # a sweep loads each tokenizer once
+def _tokens_per_byte(texts: tuple[str, ...], tokenizer_file: Path, _modified: int) -> list[float]:
     if not tokenizer_file.is_file():
         return [1 / _BYTES_PER_TOKEN] * len(texts)
     from tokenizers import Tokenizer

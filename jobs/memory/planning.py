@@ -24,7 +24,7 @@ from jobs.memory.methods import list_methods, lora_rank_for
 from jobs.memory.shapes import Shape, read_shape
 from jobs.memory.sizing import USEFUL_TOKENS, Sizing, choose_sizing
 from jobs.models.locate import ModelFiles
-from jobs.training.checks import find_model, sample_data
+from jobs.training.checks import DataSample, find_model, sample_data
 from jobs.training.method_checks import can_shard, check_method
 from launcher.api import Config, Estimate, Place, Preflight, Train
 
@@ -34,6 +34,7 @@ _CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of P
 _HOST_MARGIN = 1.25
 _CHECKPOINTS_ON_DISK = 3  # two that are kept, and one being written
 _SHORTEST_SUGGESTED = 128
+_TAKE_NO_MEMORY = ("lr", "epochs", "max_steps", "weight_decay", "max_grad_norm", "schedule", "warmup", "eval_steps")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +73,27 @@ def plan_training(
     check_method(config)
     files = [find_model(preflight, name) for name in (key, teacher_key) if name]
     teacher_quantize = preflight.settings.teacher_quantize if teacher_key else "none"
-    if not (work := describe_work(config, files, sample_data(preflight).examples, layers, teacher_quantize)):
+    # Without the keys that take no memory, the points of most sweeps have one plan.
+    neutral = {key: getattr(Train(), key) for key in _TAKE_NO_MEMORY}
+    config = dataclasses.replace(config, seed=0, job={}, train=dataclasses.replace(config.train, **neutral))
+    rank = 0 if "train.lora_rank" in preflight.open_keys else config.train.lora_rank or 0
+    estimates = preflight.once(_plan, config, places, files, sample_data(preflight), layers, teacher_quantize, rank)
+    if estimates is None:
         preflight.notes.append("No plan: the model's config does not give its size, so only the node can tell.")
-        return []
+    return estimates or []
+
+
+def _plan(
+    config: Config,
+    places: Sequence[Place],
+    files: Sequence[ModelFiles],
+    sample: DataSample,
+    layers: int | None,
+    teacher_quantize: str,
+    asked_rank: int,
+) -> list[Estimate] | None:
+    if not (work := describe_work(config, files, sample.examples, layers, teacher_quantize)):
+        return None
     stored = sum(_stored_bytes(model) for model in files)
     is_merged, estimates = bool(files[0].base or layers), []
     for place in places:
@@ -82,7 +101,7 @@ def plan_training(
         is_half = precision in ("bf16", "fp16") or (precision == "auto" and place.device == "cuda")
         placed = dataclasses.replace(work, device=place.device, value_bytes=2 if is_half else 4)
         for variant in _variants(config, placed, place):
-            rank = variant.changes.get("train.lora_rank") or _rank(preflight, place)
+            rank = variant.changes.get("train.lora_rank") or asked_rank or lora_rank_for(place)
             for name, method in list_methods(config.train, rank, can_quantize=not is_merged).items():
                 if fit := _fit_at(place, config, variant, method, is_quantized=files[0].is_quantized):
                     estimates.append(_estimate(fit, variant, place, config, name, method, stored, is_merged=is_merged))
@@ -129,11 +148,6 @@ def _fit_at(place: Place, config: Config, variant: _Variant, method: Method, *, 
 
 def _ranks_sharing(place: Place, config: Config) -> int:
     return config.ranks_per_node if place.device == "cpu" else 1
-
-
-def _rank(preflight: Preflight, place: Place) -> int:
-    is_open = "train.lora_rank" in preflight.open_keys
-    return (not is_open and preflight.config.train.lora_rank) or lora_rank_for(place)
 
 
 def _variants(config: Config, work: Workload, place: Place) -> Iterator[_Variant]:

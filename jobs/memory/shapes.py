@@ -1,6 +1,7 @@
 """A model's dimensions, from its config alone."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,25 +40,29 @@ class Shape:
     unexplained: int = 0
     """Parameters that the weights have beyond these dimensions, such as a mixture's experts."""
 
-    @property
+    @functools.cached_property
     def attention(self) -> list[Matrix]:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         inputs = [queries + 2 * keys] if self.has_fused_qkv else [queries, keys, keys]
         return [*((self.hidden, width) for width in inputs), (queries, self.hidden)]
 
-    @property
+    @functools.cached_property
     def feed_forward(self) -> list[Matrix]:
         return [(self.hidden, self.inner)] * (1 + self.is_gated) + [(self.inner, self.hidden)]
 
-    @property
+    @functools.cached_property
     def matrices(self) -> list[Matrix]:
         """What LoRA adapts."""
         layer = self.attention + self.feed_forward
         return layer * self.layers + (layer + self.attention) * self.decoder_layers
 
-    @property
+    @functools.cached_property
     def matrix_parameters(self) -> int:
         return sum(reads * writes for reads, writes in self.matrices)
+
+    @functools.cached_property
+    def matrix_sides(self) -> int:
+        return sum(reads + writes for reads, writes in self.matrices)
 
     @property
     def layer_parameters(self) -> int:
@@ -77,7 +82,7 @@ class Shape:
     def tables(self) -> int:
         return 1 if self.is_tied or self.family == "classifier" else 2
 
-    @property
+    @functools.cached_property
     def parameters(self) -> int:
         """Less norms and biases, which are about a thousandth."""
         return self.matrix_parameters + self.tables * self.table + self.positions * self.hidden + self.unexplained

@@ -179,10 +179,7 @@ def _join(rank, absence):
 @slow
 def test_a_stalled_collective_ends_in_time_with_a_cause_that_is_retried():
     ends = on_ranks(2, _join, "stalls")
-    assert any(
-        isinstance(end, Transient) and "did not finish a trial sum within 2 s" in str(end)
-        for end in ends
-    )
+    assert any(isinstance(end, Transient) and "did not finish a trial sum within 2 s" in str(end) for end in ends)
     assert "joined" not in ends
 
 
