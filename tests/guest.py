@@ -71,7 +71,7 @@ def boot(script, folder, mib=512):
     """Run a shell script, which can read `folder`, and return the JSON that it writes to /dev/ttyS1."""
     kernel, busybox = find_guest()
     results = folder / "results.json"
-    shares = sorted({Path("/usr"), Path(sys.base_prefix), Path(sys.prefix), ROOT, folder})
+    shares = sorted({Path("/usr"), Path(sys.base_prefix), Path(sys.prefix).resolve(), ROOT, folder})
     initramfs = build_initramfs(folder / "initramfs", busybox, shares, script)
     command = [QEMU, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", str(mib), "-nic", "none", "-no-reboot"]
     command += ["-display", "none", "-serial", "stdio", "-serial", f"file:{results}"]
