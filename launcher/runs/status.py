@@ -128,7 +128,7 @@ def _told(record: Record, state: State, cause: str | None, progress: dict[str, A
         if state != "running" and state != "completed":
             last.cause = cause if record.attempt and state != "pending" else LOST
         if progress.get("attempt") == last.number:
-            last.first_step, last.last_step = max(progress["first_step"] - 1, 0), progress["step"]
+            last.first_step, last.last_step = progress["first_step"], progress["step"]
     for index, attempt in enumerate(attempts):
         if attempt.last_step is not None and attempt.outcome not in (None, "completed"):
             later_starts = (later.first_step for later in attempts[index + 1 :] if later.first_step is not None)

@@ -70,18 +70,14 @@ def since_started_by_hand(run: RunFolder) -> list[Attempt]:
 
 
 def measure_progress(run: RunFolder, attempt: Attempt) -> None:
-    events = [event for event in run.events() if event["event"] in ("checkpoint", "resumed")]
-    saves = [event for event in events if event["event"] == "checkpoint"]
+    saves = [event for event in run.events() if event["event"] == "checkpoint"]
     own = [event.get("step") for event in saves if event.get("attempt") == attempt.number]
     earlier = [event.get("step") or 0 for event in saves if event.get("attempt") != attempt.number]
     attempt.saved_step = saves[-1].get("step") if saves else None
     progress = files.read_json(run.progress_file) or {}
     if progress.get("attempt") == attempt.number:
-        attempt.first_step = max(progress["first_step"] - 1, 0)
+        attempt.first_step = progress["first_step"]
         attempt.last_step = max(progress["step"], *(step or 0 for step in own), 0)
-    for event in events:
-        if event["event"] == "resumed" and event.get("attempt") == attempt.number:
-            attempt.first_step = event.get("step")
     attempt.advanced = any(step is None or step > max(earlier, default=0) for step in own)
 
 

@@ -53,6 +53,7 @@ class Job:
         self._attempt = len(run.attempts())
         self._first_progress: tuple[int, float] | None = None
         self._progress_written = 0.0
+        self._resumed_step: int | None = None
 
     @property
     def path(self) -> Path:
@@ -100,6 +101,8 @@ class Job:
         """Append to events.jsonl, and to the log if there is a message."""
         self.alive()
         details = {"attempt": self._attempt} | details
+        if event == "resumed":
+            self._resumed_step = details.get("step")
         if self.rank == 0:
             self._run.append_event(event, **details)
             if self.config.tensorboard:
@@ -121,7 +124,8 @@ class Job:
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None
         values = dict(step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left)
         if now - self._progress_written >= _PROGRESS_GAP_S or step == total_steps or self.stop_requested:
-            self._write(self._run.progress_file, values | {"attempt": self._attempt, "first_step": first_step})
+            start = max(first_step - 1, 0) if self._resumed_step is None else self._resumed_step
+            self._write(self._run.progress_file, values | {"attempt": self._attempt, "first_step": start})
             self._progress_written = now
         return describe_progress(values)
 

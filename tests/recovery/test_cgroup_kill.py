@@ -38,22 +38,22 @@ SCRIPT = """
     echo root:x:0:0::/home:/bin/sh >/etc/passwd; echo root:x:0: >/etc/group; echo 127.0.0.1 localhost >/etc/hosts
     ip addr add 127.0.0.2/8 dev lo
     ln -s /usr/bin/bash /bin/bash
-    cp -r {folder}/slurm /etc; cp -r {folder}/conf {folder}/jobs /home
+    cp -a {folder}/slurm {folder}/alternatives /etc; cp -r {folder}/conf {folder}/jobs /home
     export PATH=/usr/bin:/usr/sbin HOME=/home
     /usr/sbin/mungekey --create
     /usr/sbin/munged --force --log-file=/var/munge.log --seed-file=/var/munge.seed
-    /usr/sbin/slurmctld -D 2>/var/ctld.log &
-    /usr/sbin/slurmd -D 2>/var/node.log &
-    for try in $(seq 120); do sinfo -h -o %t | grep -qx idle && break; sleep 1; done
+    /usr/sbin/slurmctld -D & controller=$!
+    /usr/sbin/slurmd -D & node=$!
+    until sinfo -h -o %t | grep -qx idle; do kill -0 $controller $node; sleep 1; done
     cd /home
-    {python} -m launcher cluster=guest job=count name=a device=cpu cpus=1 mem=150M --wait --json >/dev/ttyS1 ||
-      tail -n 30 /var/*.log
+    {python} -m launcher cluster=guest job=count name=a device=cpu cpus=1 mem=150M --wait --json >/dev/ttyS1
 """
 
 
 def test_a_job_that_its_cgroup_kills_comes_back_with_more_memory(retorta):
     if not shutil.which("slurmctld", path="/usr/sbin"):
         missing("Slurm is not installed: on Debian, `sudo tools/slurm-sandbox install` gets it")
+    shutil.copytree("/etc/alternatives", retorta.folder / "alternatives", symlinks=True)
     retorta.write("slurm/slurm.conf", SLURM_CONF)
     retorta.write("slurm/cgroup.conf", CGROUP_CONF)
     retorta.write("conf/cluster/guest.yaml", "partitions: {all: {}}")

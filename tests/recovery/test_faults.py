@@ -14,10 +14,8 @@ TWO_NODES = ("nodes=2", "partition=metano", "gpus=0")
 
 
 def test_the_time_limit_costs_no_step(victim, cluster):
-    victim.start()
-    (victim.mishaps / "slow-progress").write_text("5")
-    minutes = int(cluster.call("squeue", "-h", "-j", victim.job_id, "-o%M").stdout.partition(":")[0])
-    cluster.call("scontrol", "update", f"JobId={victim.job_id}", f"TimeLimit={minutes + 3}")
+    victim.start("time=2m")
+    (victim.mishaps / "slow-progress").write_text("8")
     (first,) = victim.finish()
     assert (first["outcome"], first["fault"], first["steps_lost"]) == ("requeued", "time_limit", 0)
     assert victim.steps() == list(range(1, 25))

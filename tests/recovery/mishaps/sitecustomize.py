@@ -18,8 +18,9 @@ def _on_rename(event, arguments):
         if target.startswith(name):
             _wait_while(_FOLDER / f"slow-{name}")
     if target.startswith("progress") and (leak := _FOLDER / "leak").exists():
-        held = bytearray(b"x") * int(leak.read_text())
+        size = int(leak.read_text())
         leak.unlink()
+        held = b"x" * size
         time.sleep(120)
         del held
 
