@@ -1,6 +1,7 @@
 """Running Retorta as a user does, and reading what it leaves behind."""
 
 import contextlib
+import csv
 import json
 import os
 import shutil
@@ -75,6 +76,14 @@ def events_of(run_path, event=None):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
     return path
+
+
+def write_sample_csv(path):
+    """The built-in sample, as a Brazilian Excel would save it."""
+    rows = map(json.loads, (ROOT / "jobs/data/sample.jsonl").read_text(encoding="utf-8").splitlines())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="cp1252", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([("Pergunta", "Resposta"), *(row.values() for row in rows)])
 
 
 class Retorta:

@@ -12,6 +12,11 @@ TRAINING = ("job=finetune", "train.max_steps=24", "train.save_steps=4", "train.l
 TRAINING += ("train.lr=3e-3", "train.micro_batch=4", "refit.mode=never")
 
 
+def load_weights(run_path):
+    (file,) = run_path.glob("model/*.safetensors")
+    return load_file(file)
+
+
 class Victim:
     """A real training run named `a`, slowed down until its fault has been dealt."""
 
@@ -58,7 +63,7 @@ class Victim:
         return self.check_weights(tolerance)
 
     def check_weights(self, tolerance=0.0):
-        found, expected = load_file(self.path / "model/model.safetensors"), self.undisturbed(self.words)
+        found, expected = load_weights(self.path), self.undisturbed(self.words)
         assert found.keys() == expected.keys()
         assert max(abs(found[name] - expected[name]).max() for name in expected) <= tolerance
         return self.cluster.status("a")["attempts"][:-1]
@@ -66,16 +71,16 @@ class Victim:
 
 @pytest.fixture(scope="session")
 def undisturbed(tmp_path_factory, models):
-    """The weights of a local run with as many ranks, and the same `train.` keys."""
+    """The weights of a local run with as many ranks, and the same `train.` and `refit.` keys."""
     weights = {}
 
     def run(words):
-        kept = tuple(word for word in words if word.startswith("train."))
+        kept = tuple(word for word in words if word.startswith(("train.", "refit.")))
         kept += ("ranks=2",) if {"ranks=2", "nodes=2"} & set(words) else ()
         if kept not in weights:
             retorta = Retorta(tmp_path_factory.mktemp("undisturbed"))
             printed = retorta(*TRAINING, f"job.model={models['gpt2']}", "device=cpu", "cpus=1", *kept, "--json").stdout
-            weights[kept] = load_file(Path(json.loads(printed)["path"], "model/model.safetensors"))
+            weights[kept] = load_weights(Path(json.loads(printed)["path"]))
         return weights[kept]
 
     return run
