@@ -6,6 +6,7 @@ stays `1.10` in a name, and is a number in a learning rate.
 
 import copy
 import dataclasses
+import functools
 import difflib
 import math
 import re
@@ -25,6 +26,7 @@ _EXPECTED = {
     float: "a number, such as 0.5 or 1e-4",
     str: "text",
 }
+_hints = functools.lru_cache(256)(typing.get_type_hints)  # a tenth of the time of a sweep otherwise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +83,7 @@ def build(schema: type[T], values: Any, prefix: str = "") -> T:
     if not isinstance(values, Mapping):
         example = prefix + next(iter(fields))
         raise RequestError(f"{prefix[:-1]} is a section, not a value: set a key in it, such as {example}.")
-    hints, built = typing.get_type_hints(schema), {}
+    hints, built = _hints(schema), {}
     for name, value in values.items():
         if name not in fields:
             raise RequestError(f"There is no key {prefix}{name}: {_nearest_key(schema, prefix, str(name))}")
@@ -94,9 +96,9 @@ def build(schema: type[T], values: Any, prefix: str = "") -> T:
 
 
 def _nearest_key(schema: type, prefix: str, name: str) -> str:
-    hints = typing.get_type_hints(schema)
+    hints = _hints(schema)
     for section, hint in hints.items():
-        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and name in typing.get_type_hints(hint):
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and name in _hints(hint):
             return f"did you mean {prefix}{section}.{name}?"
     # Compared without the prefix, which would make any two short keys look alike.
     if nearest := difflib.get_close_matches(name, hints, n=1, cutoff=0.7):

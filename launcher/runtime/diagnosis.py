@@ -19,6 +19,7 @@ _SLURM_NOTICE = re.compile(r"\*\*\* JOB .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)
 _SRUN_FAILED = re.compile(
     r"srun: error: (Task launch .* failed|Unable to (create step|confirm allocation)|Node failure|Application launch).*"
 )
+_TASK_END = re.compile(r"srun: error: \S+ tasks? [\d,-]+: (?:Exited with exit code (\d+)|([A-Z][\w ]*\w))")
 _NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|NCCL watchdog|ProcessGroupNCCL's watchdog")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator)|Broken pipe")
 _GPU_FAILED = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|unknown error|CUDA-capable device)")
@@ -68,7 +69,7 @@ def diagnose(evidence: Evidence) -> Ending:
         return Ending("cancel", "It was asked to stop.")
     if evidence.silent_for:
         return Ending("hang", f"No rank gave a sign of life for {evidence.silent_for}: the log has their stacks.")
-    if _OUT_OF_MEMORY.search(evidence.log) or (evidence.kernel_killed_for_memory and _signal(evidence) == 9):
+    if _OUT_OF_MEMORY.search(evidence.log) or (evidence.kernel_killed_for_memory and evidence.exit_code == -9):
         return _HOST_MEMORY
     if ending := _raised(evidence):
         return ending
@@ -110,9 +111,10 @@ def _stopped(evidence: Evidence) -> Ending:
 
 
 def _died(evidence: Evidence) -> Ending:
-    number = _signal(evidence)
+    status = _first_status(evidence)
+    number = _signal(status)
     lost = [report for report in evidence.reports if report.fault == "lost_contact"]
-    if evidence.exit_code == DISK_FULL_EXIT:
+    if status == DISK_FULL_EXIT:
         return Ending("error", DISK_FULL)
     if said := _SRUN_FAILED.search(evidence.log):
         return Ending("launch", f"Slurm could not reach the ranks ({said[0].removeprefix('srun: error: ')}).")
@@ -127,12 +129,22 @@ def _died(evidence: Evidence) -> Ending:
         return Ending("lost_contact", lost[0].cause)
     if number:
         return Ending("error", f"The job was ended by {signal.Signals(number).name}: its log shows where.")
-    return Ending("error", f"The job exited with status {evidence.exit_code}: its log shows why.")
+    return Ending("error", f"The job exited with status {status}: its log shows why.")
 
 
-def _signal(evidence: Evidence) -> int | None:
-    code = evidence.exit_code
-    number = -code if code < 0 else code - 128  # srun reports a signal as a shell does
+def _first_status(evidence: Evidence) -> int:
+    """srun exits with the highest of its tasks' statuses, which may be that of one it ended for another's sake."""
+    has_lost_contact = any(report.fault == "lost_contact" for report in evidence.reports)
+    by_name = {signal.strsignal(number): -number for number in range(1, 32) if number != signal.SIGTERM}
+    for code, name in _TASK_END.findall(evidence.log):
+        status = int(code) if code else by_name.get(name)
+        if status and not (status == 1 and has_lost_contact):
+            return status
+    return evidence.exit_code
+
+
+def _signal(status: int) -> int | None:
+    number = -status if status < 0 else status - 128  # as a shell reports it
     return number if 0 < number < 32 else None
 
 

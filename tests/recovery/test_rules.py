@@ -13,6 +13,7 @@ from launcher.runtime.ranks import Report
 from launcher.runtime.recovery import Situation, decide
 
 NOTICE = "slurmstepd: error: *** JOB 7 ON metano1 CANCELLED AT 2026-01-01T00:00:00{} ***"
+TASK = "srun: error: metano1: task {}: {}\n"
 STANDING, ENDING = OwnJob(), OwnJob(is_running=False)
 STOPPED = [Report(0, "metano1", end="stopped")]
 LOST_PEER = Report(0, "metano1", end="raised", fault="lost_contact", cause="Lost.")
@@ -42,6 +43,9 @@ MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
         (Evidence(1, True, [LOST_PEER], 2), "lost_contact", "Lost."),
         (Evidence(134, True, log="Watchdog caught collective operation timeout"), "lost_contact", "NCCL"),
         (Evidence(1, True, log="srun: error: Unable to confirm allocation for job 7"), "launch", "Slurm"),
+        (Evidence(143, True, log=TASK.format(1, "Killed") + TASK.format(0, "Terminated")), "killed", "SIGKILL"),
+        (Evidence(137, True, log=TASK.format(1, "Exited with exit code 3") + TASK.format(0, "Killed")), "error", "3"),
+        (Evidence(137, True, log=TASK.format(1, "Aborted (core dumped)")), "error", "SIGABRT"),
         (Evidence(74, True), "error", "disk or quota"),
     ],
 )

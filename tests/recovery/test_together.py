@@ -40,9 +40,9 @@ def test_a_sweep_of_grown_students_behind_a_quantized_teacher_ends_in_an_export(
     assert "o professor" in cluster("status", where).stdout
     ranked = cluster("compare", "alunos é", where).stdout
     assert ranked.index("alunos é-1") < ranked.index("alunos é-0")
-    cluster("report", "alunos é", where, "--output", "relatório final.html")
+    cluster("report", "alunos é", where, "--to", "relatório final.html")
     assert "alunos é-1" in (cluster.folder / "relatório final.html").read_text(encoding="utf-8")
-    cluster("export", "alunos é-1", where, "--output", "saída boa", "cluster=local")
+    cluster("export", "alunos é-1", where, "--to", "saída boa", "cluster=local")
     exported = cluster.folder / "saída boa"
     rows = AutoModelForCausalLM.from_pretrained(exported).get_input_embeddings().num_embeddings
     assert rows >= len(AutoTokenizer.from_pretrained(exported)) > 400
