@@ -46,7 +46,11 @@ def _compare(ours: Path, peer: Path, repeats: int) -> None:
     (peer / "app.py").write_text(_PEER_APP)
     rounds = []
     for index in range(repeats + 1):
-        commands = (ours, f"{_OURS} name=a{index} -- true"), (ours, f"{_OURS} name=b{index} --wait -- true"), (peer, _PEER)
+        commands = (
+            (ours, f"{_OURS} name=a{index} -- true"),
+            (ours, f"{_OURS} name=b{index} --wait -- true"),
+            (peer, _PEER),
+        )
         times = []
         for folder, words in commands:
             times.append(_seconds(folder, words))

@@ -6,8 +6,8 @@ stays `1.10` in a name, and is a number in a learning rate.
 
 import copy
 import dataclasses
-import functools
 import difflib
+import functools
 import math
 import re
 import types
