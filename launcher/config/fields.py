@@ -26,7 +26,8 @@ _EXPECTED = {
     float: "a number, such as 0.5 or 1e-4",
     str: "text",
 }
-_hints = functools.lru_cache(256)(typing.get_type_hints)  # a tenth of the time of a sweep otherwise
+# Uncached, it takes a tenth of the time of a sweep.
+_hints: Callable[[Any], dict[str, Any]] = functools.lru_cache(256)(typing.get_type_hints)
 
 
 @dataclasses.dataclass(frozen=True)
