@@ -37,7 +37,10 @@ def check(preflight: Preflight) -> None:
     folder = preflight.once(survey, Path.cwd(), settings.command, settings.include, settings.exclude, runs_dir, limit)
     preflight.copies, preflight.links = folder.copies, folder.links
     preflight.config.job["command"] = with_frozen_paths(settings.command, folder)
-    preflight.notes.append(f"Code to freeze: {len(folder.copies)} file(s) of {folder.root}; the rest is linked to.")
+    preflight.notes.append(
+        f"The program starts in its run's work/, with copies of {len(folder.copies)} file(s) of code "
+        f"and links to the rest of {folder.root}."
+    )
     preflight.notes += folder.warnings
 
 

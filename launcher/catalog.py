@@ -2,12 +2,14 @@
 
 import ast
 import dataclasses
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import keyword
 import re
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -69,10 +71,9 @@ class JobCode:
     def load_for_submission(self) -> ModuleType | None:
         """The module if it has more than `run`. Otherwise it may import torch, and waits for the worker."""
         try:
-            tree = ast.parse(self.file.read_bytes())
+            defined = _defined_names(self.file.read_bytes())
         except SyntaxError as error:
             raise RequestError(f"{self.file}, line {error.lineno}: {error.msg}; mend that line.") from None
-        defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
         if "run" not in defined:
             raise RequestError(f"{self.file} has no function `run`: add `def run(job):`.")
         try:
@@ -81,6 +82,17 @@ class JobCode:
             raise RequestError(
                 f"Cannot import {self.file} here ({error}): install that, or import it inside `run`."
             ) from None
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            last = next(
+                (frame for frame in reversed(frames) if frame.filename.startswith(str(self.package))), frames[-1]
+            )
+            raise RequestError(f"{last.filename}, line {last.lineno}: {error!r}; mend that line.") from None
+
+
+@functools.cache
+def _defined_names(source: bytes) -> set[str]:
+    return {node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
 
 
 def _files_of(package: Path, pattern: str) -> dict[str, Path]:

@@ -10,11 +10,14 @@ from pathlib import Path
 
 from launcher.api import RequestError, format_bytes
 
-_CODE = re.compile(
-    r".*\.(py|pyi|pyx|sh|bash|r|jl|m|lua|pl|rb|js|ts|go|rs|java|scala|c|cc|cpp|h|hpp|cu|cuh|f|f90|sql"
-    r"|yaml|yml|toml|ini|cfg|conf|gin|j2|jinja)|makefile|(.*/)?conf(igs?)?/.*\.json",
+_SOURCE = re.compile(
+    r".*\.(py|pyi|pyx|sh|bash|r|jl|m|lua|pl|rb|js|ts|go|rs|java|scala|c|cc|cpp|h|hpp|cu|cuh|f|f90|sql)|makefile",
     re.IGNORECASE,
 )
+# Programs also write such files among their results, so they are code only in certain places.
+_SETTINGS = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".j2", ".jinja")
+_IN_SETTINGS_FOLDER = re.compile(r"(.*/)?(conf|configs?|cfgs?|settings|recipes|templates)/.*")
+_OF_THE_SITE = re.compile(r"conf/(cluster|env)/.*")  # mending a module's name makes no other run
 _CODE_IF_NAMED = (".json", ".ipynb")
 _LARGEST_NAMED_BYTES = 2**20
 _MARKS_OF_OTHER_FOLDERS = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
@@ -83,13 +86,14 @@ class _Walker:
             return False
         self._patience -= len(entries)
         copied_before, links = len(self.folder.copies), {}
+        holds_code = is_top or any(_SOURCE.fullmatch(entry.name) for entry in entries)
         for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
             name = prefix + entry.name
             if entry.name == "__pycache__" or re.fullmatch(r"(slurm|retorta)-[\d_]+\.(out|log)", entry.name):
                 continue
             if is_top:
                 self._patience = _MOST_ENTRIES
-            if entry.is_file() and self._is_code(entry, name):
+            if entry.is_file() and self._is_code(entry, name, is_beside_code=holds_code):
                 self.folder.copies[name], self._patience = Path(entry.path), _MOST_ENTRIES
             elif not (descend and self._may_hold_code(entry, name) and self.walk(Path(entry.path), f"{name}/")):
                 links[name] = Path(entry.path)
@@ -118,18 +122,22 @@ class _Walker:
     def is_excluded(self, name: str, last_part: str) -> bool:
         return _matches(self.exclude, name, last_part)
 
-    def _is_code(self, entry: os.DirEntry[str], name: str) -> bool:
+    def _is_code(self, entry: os.DirEntry[str], name: str, *, is_beside_code: bool) -> bool:
         if self.is_excluded(name, entry.name):
             return False
         if _matches(self.include, name, entry.name):
             return True
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") or _OF_THE_SITE.fullmatch(name):
             return False
         path = Path(entry.path)
         if path in self.named and path.suffix in _CODE_IF_NAMED:
             return entry.stat().st_size <= _LARGEST_NAMED_BYTES
+        if path.suffix in (*_SETTINGS, ".json") and _IN_SETTINGS_FOLDER.fullmatch(name):
+            return True
+        if path.suffix in _SETTINGS:
+            return is_beside_code or path in self.named
         is_program = (path in self.named or not path.suffix) and os.access(path, os.X_OK) and _is_program(path)
-        return bool(_CODE.fullmatch(name) or _CODE.fullmatch(entry.name)) or is_program
+        return bool(_SOURCE.fullmatch(entry.name)) or is_program
 
     def _may_hold_code(self, entry: os.DirEntry[str], name: str) -> bool:
         if not entry.is_dir(follow_symlinks=False) or self.is_excluded(name, entry.name):

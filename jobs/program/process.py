@@ -30,8 +30,10 @@ def run_program(job: Job, command: list[str]) -> None:
     if not job.config.debug:
         _adopt_orphans()
         signal.signal(signal.SIGUSR1, lambda *_: None)  # `scancel --signal` reaches the program, and this process too
+    is_on_slurm = job.config.cluster.scheduler == "slurm" and not job.config.debug
+    guard = _start_guard() if is_on_slurm else None  # locally, the supervisor ends the worker's process group
     try:
-        program = subprocess.Popen(command, cwd=work, env=_environment(job, work))
+        program = subprocess.Popen(command, cwd=work, env=_environment(job, work), process_group=guard)
     except OSError as error:
         raise JobError(f"Cannot start {command[0]} ({error.strerror}): is it in the job's environment?") from None
 
@@ -40,7 +42,7 @@ def run_program(job: Job, command: list[str]) -> None:
             program.wait(_POLL_S)
         saves.note_if_due()
     if was_stopped := job.stop_requested:
-        _stop_all(job, signal.Signals[f"SIG{job.settings.stop_signal}"])
+        _stop_all(job, signal.Signals[f"SIG{job.settings.stop_signal}"], guard)
     saves.note()
     if was_stopped:  # whatever its status, since a program that has saved commonly exits with 0
         raise Stopped
@@ -71,22 +73,34 @@ def _adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def _stop_all(job: Job, number: signal.Signals) -> None:
+def _start_guard() -> int:
+    """The leader of a process group, which kills it when this process ends, however that is.
+
+    Without cgroups Slurm loses track of orphans, and the program would run on beside its next attempt.
+    """
+    reader, _kept_open = os.pipe()
+    line = 'trap "" TERM INT HUP USR1 USR2; read -r _; kill -KILL 0'
+    return os.posix_spawn(
+        "/bin/sh", ["sh", "-c", line], {}, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)], setpgroup=0
+    )
+
+
+def _stop_all(job: Job, number: signal.Signals, guard: int | None) -> None:
     """Every process gets the signal, as under Slurm. How long they may take is for the supervisor to say."""
-    if processes := _descendants():
+    if processes := _descendants(guard):
         job.log("stop", f"sending {number.name} to the program")
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-    while _descendants():
+    while _descendants(guard):
         time.sleep(_POLL_S / 4)
 
 
-def _descendants() -> list[psutil.Process]:
+def _descendants(guard: int | None) -> list[psutil.Process]:
     running = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if process.pid != guard and process.status() != psutil.STATUS_ZOMBIE:
                 running.append(process)
     return running
 

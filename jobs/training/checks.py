@@ -28,7 +28,7 @@ class TrainingSettings(JobSettings):
 @dataclasses.dataclass(frozen=True)
 class DataSample:
     columns: Columns
-    examples: list[Example]
+    examples: list[Example] = dataclasses.field(repr=False)  # for `once`, the fingerprints stand for them
     """The first of the training split."""
     fingerprints: dict[str, str]
     hub_addresses: dict[str, Any]

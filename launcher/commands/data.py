@@ -6,6 +6,7 @@ import re
 from launcher.catalog import find_job
 from launcher.config.compose import compose
 from launcher.errors import RequestError
+from launcher.submission.chains import link_parents, unfinished_results
 from launcher.submission.request import settle
 
 
@@ -22,5 +23,8 @@ def main(args: argparse.Namespace) -> int:
     module = find_job(config.job["name"]).load_for_submission()
     if not (preview := getattr(module, "preview", None)):
         raise RequestError(f"The job {config.job['name']} does not say how it reads data: use job=finetune.")
+    config, pins = link_parents(config)
+    if unfinished := unfinished_results(config, pins):
+        raise RequestError(f"{next(iter(unfinished.values())).name} has no result yet: name the model it starts from.")
     preview(*settle(config, module), args.json)
     return 0

@@ -1,6 +1,7 @@
 """Making a run's folder, with copies of the code and config that no later edit or upgrade can reach."""
 
 import dataclasses
+import json
 import os
 import shutil
 import time
@@ -138,7 +139,7 @@ def _fill_work(request: Request, run: RunFolder) -> None:
     for name, source in links.items():
         if not os.path.lexists(work / name):
             (work / name).symlink_to(source)
-    files.write_json(record, [*copies, *links])
+    files.write_text(record, json.dumps([*copies, *links]))  # escaped, as a name need not be UTF-8
 
 
 def _copy(sources: Mapping[str, Path], target: Path) -> None:

@@ -20,7 +20,7 @@ from launcher.submission.checking import Checker, check_place
 from launcher.submission.request import settle
 from launcher.submission.starting import Start
 
-_FIXED = ("name", "planned", "cluster.name", "cluster.scheduler")
+_FIXED = ("name", "runs_dir", "planned", "cluster.name", "cluster.scheduler")
 
 
 @dataclasses.dataclass
@@ -36,7 +36,9 @@ class Resumer:
         if stored.debug:
             raise RequestError(f"{run.name} is a debug run, which always starts afresh: repeat its command.")
         check_place(Composed(stored, cluster_was_named=True))
-        if not self.words and not self.refreeze:
+        has_moved = Path(stored.runs_dir, stored.name or "") != run.path  # so its script leads elsewhere
+        stored = dataclasses.replace(stored, runs_dir=str(run.path.parent), name=run.name)
+        if not self.words and not self.refreeze and not has_moved:
             return Start(run, stored, parents_of(stored, manifest["inputs"]), lambda: None), []
 
         source = Path(manifest.get("source", ""))
@@ -62,13 +64,13 @@ class Resumer:
     def _changed(self, run: RunFolder, config: Config, stored: Config, code: JobCode) -> tuple[Config, list[str]]:
         """The config with the user's changes, and a line for each."""
         values, module = with_overrides(dataclasses.asdict(config), self._overrides(stored)), code.load_for_submission()
-        asked = dataclasses.replace(build(Config, values), runs_dir=str(run.path.parent))
+        asked = build(Config, values)
         linked, settings = settle(link_parents(asked)[0], module)
         before = _values(stored, build_settings(module, stored.job))
         notes = []
         for key, owner, field in (*settings_in(linked), *settings_in(settings, "job.")):
             value, is_site = getattr(owner, field.name), key.startswith(("cluster.", "env."))
-            if key in ("job", "runs_dir") or value == before.get(key):
+            if key == "job" or value == before.get(key):
                 continue
             change = f"{key} was {_show(before.get(key))}, is {_show(value)}"
             if key in _FIXED:

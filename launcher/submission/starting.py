@@ -36,12 +36,12 @@ def start(starts: Sequence[Start], sweep: Sweep | None = None, points: Points | 
         runs = [Ready(one.run, one.config, _awaited(one, statuses)) for one in starts]
         unqueued = {one.run for one in starts if one.run not in statuses}
         try:
+            if sweep and points:
+                sweep.add(points)  # first, so that an interrupted command leaves no point outside it
             for one in starts:
                 if (status := statuses.get(one.run)) and not sweep:
                     print(f"Continuing {one.run.name}, which stopped: {status.cause}")
                 one.write()
-            if sweep and points:
-                sweep.add(points)
             for ready in queue([ready for ready in runs if not runs_here(ready.config)], sweep):
                 unqueued.discard(ready.run)
         except RequestError:
@@ -72,5 +72,5 @@ def _take_back(new_runs: set[RunFolder], sweep: Sweep | None) -> None:
     for run in new_runs:
         if run.exists() and not run.attempts():
             shutil.rmtree(run.path)
-    if sweep and sweep.exists() and not sweep.runs():
+    if sweep and sweep.exists() and not sweep.points():
         shutil.rmtree(sweep.path)

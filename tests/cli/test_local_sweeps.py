@@ -102,6 +102,27 @@ def test_a_child_waits_for_its_parent_and_gets_its_result(retorta):
     assert "already completed" in retorta(*words).stdout
 
 
+def test_a_child_is_checked_again_on_its_parents_result(retorta):
+    retorta.add_job(
+        code="""
+        from launcher.api import RequestError
+
+        def check(preflight):
+            if preflight.settings.word not in preflight.unfinished:
+                raise RequestError("The result does not suit.")
+
+        def run(job): ...
+        """
+    )
+    parent = retorta.start(*SCRIPT, "name=parent", *gated(retorta))
+    wait_until(lambda: retorta.events("parent", "command"))
+    child = retorta.start(*COUNT, "name=child", "job.word=run:parent")
+    wait_until((retorta.folder / "runs/child/state/submission.json").exists)
+    retorta.write("go", "")
+    assert (parent.wait(60), child.wait(60)) == (0, 1)
+    assert retorta.status("child")["cause"] == "The result does not suit."
+
+
 def test_a_parents_failure_cancels_the_child_with_its_cause(retorta):
     parent = retorta.start(*SCRIPT, "name=parent", *gated(retorta, "exit 5"))
     wait_until(lambda: retorta.events("parent", "command"))

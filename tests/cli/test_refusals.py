@@ -64,6 +64,8 @@ def test_an_uncached_model_without_network(retorta):
 def test_a_job_whose_code_cannot_run(retorta):
     retorta.add_job(code="def run(job:\n")
     assert "line 1" in retorta.refuses("job=count")
+    retorta.add_job(code="def run(job): ...\ndef check(preflight): ...\nmistyped\n")
+    assert "count.py, line 3: NameError" in retorta.refuses("job=count")
     retorta.add_job(code="def main(job): ...\n")
     assert "def run(job)" in retorta.refuses("job=count")
 

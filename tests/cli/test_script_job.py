@@ -41,8 +41,9 @@ def start_saving_program(retorta, *settings, command=("python", "train.py")):
 
 
 def test_code_is_copied_and_data_is_linked(retorta):
-    code = ["train.py", "lib/model.py", "conf/a.json", "settings.json", "notes/kept.txt"]
+    code = ["train.py", "lib/model.py", "conf/a.json", "settings.json", "notes/kept.txt", "lib/a.yaml"]
     data = ["data.csv", "lib/table.json", "images/1.png", "env/site.py", "env/pyvenv.cfg", "old/x.py", ".git/hook.sh"]
+    data += ["results/args.yaml", "conf/cluster/mine.yaml", os.fsdecode(b"card\xe1pio.csv")]
     for name in code + data:
         retorta.write(name, "")
     retorta.write("train.py", "import lib.model\nopen('out.txt', 'w').write(open('data.csv').read())\n")
