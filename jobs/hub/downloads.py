@@ -58,6 +58,8 @@ def _bytes_to_download(
 @contextlib.contextmanager
 def explained(repo: str, kind: Kind, revision: str | None, label: str) -> Iterator[None]:
     noun = _NOUNS[kind]
+    if re.search(r"[^!-~]", hub.get_token() or ""):  # the client's own error would quote it
+        raise RequestError("Your token for the hub has a character that none has: copy it again.")
     try:
         yield
     except errors.GatedRepoError:

@@ -2,10 +2,18 @@
 
 from jobs.data.hub import fetch_files, pinned_address
 from jobs.models.locate import locate
+from launcher.api import RequestError
 
 
 def fetch(name: str) -> str:
     """The name, at the revision that is now in the cache."""
     if name.startswith("hf://datasets/"):
-        return pinned_address(name, fetch_files(name, "data"))
+        pinned = pinned_address(name, fetch_files(name, "data.train"))
+        for key in ("data.valid", "data.test"):
+            try:
+                fetch_files(name, key)
+            except RequestError as error:
+                if "no file of that split" not in str(error):
+                    raise
+        return pinned
     return locate(name, "model").pin

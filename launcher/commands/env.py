@@ -10,6 +10,7 @@ from typing import NoReturn
 from launcher.backends.script import render_activation, shell_word
 from launcher.config.compose import compose
 from launcher.config.schema import Config
+from launcher.config.sources import find_file
 from launcher.environments.files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.environments.inspection import conda_environments, inspect_environment, load_modules
 from launcher.errors import RequestError, suggest
@@ -40,6 +41,8 @@ def main(args: argparse.Namespace) -> int:
             f"env takes an action and one name, but {names[0]} is no action: {suggest(names[0], _ACTIONS)}"
         )
     settings += [f"env={name}" for name in names]
+    if names and names[0] in environment_files() and not find_file(f"env/{names[0]}"):
+        settings.insert(0, f"env.file={names[0]}.yml")  # it holds even where env.conda names another place
     config = compose(settings, default_job="gpucheck").config
     if action == "check":
         return _check(config)

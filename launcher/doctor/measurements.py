@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from launcher import files
+from launcher.config.units import format_mib, parse_mib
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,9 +23,17 @@ def measurement_file(slurm_cluster: str, partition: str) -> Path:
     return _folder(slurm_cluster) / f"{quote(partition, safe='')}.json"
 
 
-def save_measurement(file: Path, measurement: Measurement) -> None:
+def keep_measurement(question: dict[str, Any], answer: dict[str, Any]) -> None:
+    """Of what the doctor asked of a node, and what the node answered."""
+    if not (gpus := answer["gpu_check"]["gpus"]):
+        return
+    gpu = min(gpus, key=lambda gpu: gpu["total_bytes"])
+    mib, described = gpu["total_bytes"] // 2**20, question["gpu_memory"]
+    if question["has_several_gpus"] and (not described or parse_mib(described) < mib):
+        return  # a run may land on a smaller one than this job did
+    file = Path(question["measurement_file"])
     file.parent.mkdir(parents=True, exist_ok=True)
-    files.write_json(file, dataclasses.asdict(measurement))
+    files.write_json(file, dataclasses.asdict(Measurement(gpu["name"], format_mib(mib), described)))
 
 
 def read_measurements(slurm_cluster: str) -> dict[str, Measurement]:

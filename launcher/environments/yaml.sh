@@ -26,7 +26,7 @@ yaml_values() {
           continue
         }
         if (letter == quote) quote = ""
-        else if (quote == "" && trim(item) == "" && (letter == "\"" || letter == "\047")) quote = letter
+        else if (quote == "" && trim(item) ~ /^($|["\047])/ && (letter == "\"" || letter == "\047")) quote = letter
         item = item letter
       }
     }

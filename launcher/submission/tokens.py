@@ -11,7 +11,15 @@ _TOKEN = re.compile(r"""\bhf_[A-Za-z0-9]{30,}\b|\b(HF|HUGGING_FACE_HUB)_TOKEN=["
 
 
 def refuse_tokens(config: Config) -> None:
-    if key := _key_with_token(dataclasses.asdict(config), ""):
+    _refuse(_key_with_token(dataclasses.asdict(config), ""))
+
+
+def refuse_tokens_in(words: list[str]) -> None:
+    _refuse(_key_with_token(words, "The command"))
+
+
+def _refuse(key: str | None) -> None:
+    if key:
         raise RequestError(
             f"{key} holds an access token, which would be written to the run's folder: remove it, "
             "and run `hf auth login` or export HF_TOKEN in your shell."

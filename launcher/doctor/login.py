@@ -1,0 +1,113 @@
+"""The checks that need only the login node."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from launcher.backends.parsing import parse_version
+from launcher.backends.partitions import LivePartition
+from launcher.backends.slurm import call
+from launcher.config.schema import Config
+from launcher.config.site import Partition
+from launcher.config.units import format_bytes
+from launcher.doctor import hub
+from launcher.doctor.findings import Finding, from_refusal
+from launcher.environments.inspection import inspect_environment, load_modules
+from launcher.errors import RequestError, suggest
+from launcher.submission.environment import ALL_PACKAGES, judge_environment
+from launcher.submission.limits import find_closed_door
+
+_OLDEST_SLURM, _NEWEST_SLURM = (20, 11), (25, 99)
+# A small model's checkpoints, with the optimizer's state, take several gigabytes.
+_LITTLE_SPACE = 20 * 2**30
+
+
+def check_slurm(live: dict[str, LivePartition] | None) -> Finding:
+    if live is None:
+        said = call("sinfo", "--noheader").stderr.strip().rpartition("\n")[2] if shutil.which("sinfo") else ""
+        fix = "run this on the cluster's login node, or add --remote; if you are there, try `sinfo`"
+        return Finding("problem", "slurm", f"Slurm does not answer ({said or 'it is not set up here'})", fix)
+    version = call("sinfo", "--version").stdout.strip()
+    if not _OLDEST_SLURM <= (parse_version(version) or (0, 0)) <= _NEWEST_SLURM:
+        found = f"{version or 'This Slurm'} is outside 20.11 to 25, whose output Retorta reads"
+        return Finding("warning", "slurm", found, "try a short job with --wait before a long one")
+    return Finding("ok", "slurm", version)
+
+
+def check_partitions(config: Config, live: dict[str, LivePartition]) -> Iterator[Finding]:
+    file, described = f"conf/cluster/{config.cluster.name}.yaml", config.cluster.partitions
+    if not described:
+        yield Finding("warning", "partitions", f"{file} lists none", "`retorta init NAME` writes a file with all")
+    for name, expected in described.items():
+        if name in live:
+            yield _compare(config, name, expected, live[name], file)
+        else:
+            fix = f"mend {file}, or write a new one with `retorta init NAME`; {suggest(name, live).rstrip('.')}"
+            yield Finding("problem", "partitions", f"Slurm has no partition {name}", fix)
+    if others := [name for name in live if name not in described]:
+        yield Finding("ok", "partitions", f"used only when partition= names them: {', '.join(others)}")
+
+
+def _compare(config: Config, name: str, expected: Partition, actual: LivePartition, file: str) -> Finding:
+    if closed := find_closed_door(config.cluster, name, actual):
+        return from_refusal("partitions", closed, level="warning")
+    if actual.rules.get("State") == "DOWN":
+        return Finding("warning", "partitions", f"{name} is down: its jobs wait", "choose another with partition=")
+    if expected.gpus_per_node != actual.gpus_per_node:
+        found = f"{name} has {actual.gpus_per_node} GPU(s) a node, and {file} says {expected.gpus_per_node}"
+        return Finding("warning", "partitions", found, f"write gpus_per_node: {actual.gpus_per_node} there")
+    return Finding("ok", "partitions", f"{name}: {describe_partition(actual)}")
+
+
+def describe_partition(partition: LivePartition) -> str:
+    gpus = f"{partition.gpus_per_node} {'/'.join(partition.gpu_types)} GPU(s)".replace("  ", " ")
+    sizes = [partition.gpus_per_node and gpus, f"{partition.cpus_per_node} CPUs", partition.mem_per_node]
+    time = f"up to {partition.max_time}" if partition.max_time else "no time limit"
+    return f"{partition.max_nodes} node(s) with {', '.join(size for size in sizes if size)}; {time}"
+
+
+def check_software(config: Config) -> Iterator[Finding]:
+    modules = ([] if config.env.is_current else config.cluster.modules) + config.env.modules
+    try:
+        load_modules(config)
+    except RequestError as error:
+        yield from_refusal("modules", str(error))
+        return
+    yield Finding("ok", "modules", ", ".join(modules) or "none are needed")
+    try:
+        contents = inspect_environment(config, ALL_PACKAGES)
+        judge_environment(config, contents)
+    except RequestError as error:
+        yield from_refusal("environment", str(error))
+        return
+    python = ".".join(map(str, contents.python))
+    yield Finding("ok", "environment", f"{contents.prefix}: Python {python}, torch {contents.packages['torch']}")
+
+
+def check_folder(check: str, folder: Path, elsewhere: str) -> Finding:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as trial:
+            trial.write(bytes(4096))  # over a quota, an empty file can still be made
+    except OSError as error:
+        return Finding("problem", check, f"{folder} cannot be written ({error.strerror})", elsewhere)
+    free = shutil.disk_usage(folder).free
+    found = f"{folder}, on {_file_system(folder)}, has {format_bytes(free)} free, quotas aside"
+    if free < _LITTLE_SPACE:
+        return Finding("warning", check, found, f"free some with `retorta clean`, or {elsewhere}")
+    return Finding("ok", check, found)
+
+
+def _file_system(folder: Path) -> str:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "an unknown disk"
+
+
+def check_hub() -> Finding:
+    if reason := hub.why_unreachable():
+        fix = "set HTTPS_PROXY if the site has a proxy; else `retorta fetch` elsewhere, and copy the model cache here"
+        return Finding("warning", "hub", f"not reached ({reason}), so only cached models and folders work", fix)
+    return Finding("ok", "hub", "reached")

@@ -1,0 +1,55 @@
+"""The doctor's short job. It looks at its compute node, and writes `answer.json` in the visit's folder.
+
+python -m launcher.doctor.node FOLDER
+"""
+
+import contextlib
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from launcher import files
+from launcher.config.stored import load_config
+from launcher.doctor import hub
+from launcher.doctor.measurements import keep_measurement
+from launcher.node import allocation, cgroup
+from launcher.node.gpu_check import check_gpus
+
+
+def examine(folder: Path) -> dict[str, Any]:
+    config = load_config((folder / "config.yaml").read_text(encoding="utf-8"))
+    question = files.read_json(folder / "question.json")
+    check = check_gpus(config)
+    return {
+        "node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        "gpu_check": check.details,
+        "cgroup_version": _cgroup_version(),
+        "cgroup_limit": min((limit.limit for limit in cgroup.memory_limits()), default=None),
+        "allocated": allocation.memory_bytes(os.environ),
+        "hub_unreachable": hub.why_unreachable(),
+        "sees_cache": Path(question["cache_mark"]).exists(),
+    }
+
+
+def _cgroup_version() -> int | None:
+    """Of the memory controller, which a hybrid system keeps on version 1."""
+    try:
+        lines = Path("/proc/self/cgroup").read_text(errors="replace").splitlines()
+    except OSError:
+        return None
+    controllers = [line.split(":")[1].split(",") for line in lines]
+    return 1 if any("memory" in names for names in controllers) else 2 if [""] in controllers else None
+
+
+def main(folder: Path) -> None:
+    answer = examine(folder)
+    # Now, since the doctor may have stopped waiting. It does so too, in case this node cannot write to the home.
+    with contextlib.suppress(OSError):
+        keep_measurement(files.read_json(folder / "question.json"), answer)
+    files.write_json(folder / "answer.json", answer)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())

@@ -1,0 +1,58 @@
+"""The verbs whose result is a file, which is made on the cluster and brought here."""
+
+import argparse
+import json
+from pathlib import Path, PurePosixPath
+
+from launcher.commands.reporting import print_json
+from launcher.errors import RequestError
+from launcher.remote.connection import Connection
+from launcher.remote.transfer import bring
+
+VERBS = ("report", "export", "init")
+
+
+def words_for(verb: str, args: argparse.Namespace) -> list[str]:
+    """`--to` is a place on this machine, and is checked before anything connects."""
+    if verb == "init":
+        _check_free(verb, args, _cluster_file(args))
+        return [args.name, "--force"]
+    if args.to and not (verb == "report" and Path(args.to).expanduser().is_dir()):
+        _check_free(verb, args, Path(args.to).expanduser())
+    return [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
+
+
+def collect(connection: Connection, verb: str, args: argparse.Namespace, output: str) -> None:
+    if verb == "init":
+        bring(connection, str(_cluster_file(args)), _cluster_file(args))
+        print(f"Wrote {_cluster_file(args).absolute()}: fill in its login and gate.")
+        return
+    result = json.loads(output.splitlines()[-1])
+    holder, key = (result, "path") if verb == "report" else (result["metrics"], "exported")
+    name = PurePosixPath(holder[key]).name
+    target = Path(args.to or (name if verb == "report" else Path("exports", name))).expanduser().absolute()
+    if verb == "report" and target.is_dir():
+        target /= name
+    _check_free(verb, args, target)
+    bring(connection, holder[key], target)
+    holder[key] = str(target)
+    print_json(result) if args.json else print(f"Wrote {target}")
+
+
+def _cluster_file(args: argparse.Namespace) -> Path:
+    return Path("conf/cluster", f"{args.name}.yaml")
+
+
+def _check_free(verb: str, args: argparse.Namespace, target: Path) -> None:
+    if not target.exists():
+        return
+    if verb == "init" and not args.force:
+        raise RequestError(f"{target} exists: choose another name, or replace it with --force.")
+    if verb == "export" and (not target.is_dir() or any(target.iterdir())):
+        raise RequestError(f"{target} exists and is not an empty folder: choose another with --to.")
+    if verb == "report":
+        from launcher.results.report import SIGNATURE
+
+        with target.open("rb") as file:
+            if (start := file.read(256)) and SIGNATURE.encode() not in start:
+                raise RequestError(f"{target} exists and is not a report: choose another file with --to.")
