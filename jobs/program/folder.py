@@ -1,6 +1,7 @@
 """Telling code from data in the folder where a program is submitted. Code is copied, and data is linked to."""
 
 import collections
+import contextlib
 import dataclasses
 import fnmatch
 import itertools
@@ -66,6 +67,19 @@ def survey(
     return folder
 
 
+def link_new_data(root: Path, work: Path) -> None:
+    """Data may have appeared since submission: made by a parent, or put there before the run is resumed."""
+    for entry in _list(root):
+        mirrored = work / entry.name
+        if _is_clutter(entry.name) or _SOURCE.fullmatch(entry.name) or mirrored.is_symlink():
+            continue
+        if not mirrored.exists():
+            with contextlib.suppress(FileExistsError):  # another rank was first
+                mirrored.symlink_to(entry.path)
+        elif entry.is_dir() and any(_SOURCE.fullmatch(frozen.name) for frozen in _list(mirrored)):
+            link_new_data(Path(entry.path), mirrored)
+
+
 class _TooMany(Exception):
     pass
 
@@ -89,7 +103,7 @@ class _Walker:
         holds_code = is_top or any(_SOURCE.fullmatch(entry.name) for entry in entries)
         for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
             name = prefix + entry.name
-            if entry.name == "__pycache__" or re.fullmatch(r"(slurm|retorta)-[\d_]+\.(out|log)", entry.name):
+            if _is_clutter(entry.name):
                 continue
             if is_top:
                 self._patience = _MOST_ENTRIES
@@ -153,6 +167,10 @@ def _list(path: Path) -> list[os.DirEntry[str]]:
             return list(itertools.islice(entries, _MOST_ENTRIES + 1))
     except OSError:
         return []
+
+
+def _is_clutter(name: str) -> bool:
+    return bool(re.fullmatch(r"__pycache__|(slurm|retorta)-[\d_]+\.(out|log)", name))
 
 
 def _matches(patterns: list[str], name: str, last_part: str) -> bool:

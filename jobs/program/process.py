@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import resource
 import shlex
@@ -15,6 +16,7 @@ from typing import NoReturn
 import psutil
 
 from jobs.program.command import search_path
+from jobs.program.folder import link_new_data
 from launcher.api import Job, JobError, Stopped
 
 _POLL_S = 0.2
@@ -25,6 +27,7 @@ _RESERVED_EXIT = 74  # the supervisor takes it for a full disk
 
 def run_program(job: Job, command: list[str]) -> None:
     (work := job.path / "work").mkdir(exist_ok=True)
+    link_new_data(Path(json.loads((job.path / "run.json").read_bytes())["source"]), work)
     job.event("command", shlex.join(command), command=command)
     saves = _Saves(job, [job.checkpoints_dir, work])
     if not job.config.debug:

@@ -70,7 +70,9 @@ class Freezer:
                 self._copy_code(request.code, draft, run.code_dir)
             _fill_work(request, run)
             _write_request(request.config, run, run, _config_values(request.config, run))
-            manifest["identity"] |= {"code": after} if after else {}
+            added = {key: pin for key, pin in request.inputs.items() if key not in manifest["inputs"]}
+            manifest["inputs"] |= added
+            manifest["identity"] |= added | ({"code": after} if after else {})
             history = [*manifest.get("refrozen", []), {"time": round(time.time(), 3), **record}]
             files.write_json(run.manifest_file, manifest | {"retorta": __version__, "refrozen": history})
             run.append_event("refrozen", **record)
@@ -129,9 +131,10 @@ def _fill_work(request: Request, run: RunFolder) -> None:
     """Copies and not hard links, since a program may write to them. What it wrote itself is kept."""
     work, record = run.path / _WORK, run.state_dir / "work.json"
     copies, links = request.preflight.copies, request.preflight.links
-    for name in files.read_json(record) or []:
-        if name in copies or (work / name).is_symlink() or name.endswith(".py"):  # a stale module would be imported
-            (work / name).unlink(missing_ok=True)
+    stale_modules = [name for name in files.read_json(record) or [] if name.endswith(".py")]
+    if work.exists():
+        for name in [*stale_modules, *copies]:
+            _clear_way(work, name)
     if not copies and not links:
         return
     _copy(copies, work)
@@ -139,7 +142,13 @@ def _fill_work(request: Request, run: RunFolder) -> None:
     for name, source in links.items():
         if not os.path.lexists(work / name):
             (work / name).symlink_to(source)
-    files.write_text(record, json.dumps([*copies, *links]))  # escaped, as a name need not be UTF-8
+    files.write_text(record, json.dumps(list(copies)))  # escaped, as a name need not be UTF-8
+
+
+def _clear_way(work: Path, name: str) -> None:
+    """Remove a file of the run's, and never one of the user's through a link."""
+    folders = (work / folder for folder in reversed(Path(name).parents[:-1]))
+    next((folder for folder in folders if folder.is_symlink()), work / name).unlink(missing_ok=True)
 
 
 def _copy(sources: Mapping[str, Path], target: Path) -> None:

@@ -48,6 +48,8 @@ class Resumer:
             source = Path.cwd()
         with contextlib.chdir(source):
             code = find_job(stored.job["name"]) if self.refreeze else _frozen_code(run, stored)
+        if self.refreeze:
+            stored = _without_dropped_keys(stored, code)
         asked, notes = self._changed(run, unlink_parents(stored, manifest["inputs"]), stored, code)
         with contextlib.chdir(source):
             request = self._checker.request(asked, frozen=None if self.refreeze else code)
@@ -98,6 +100,14 @@ def _frozen_code(run: RunFolder, stored: Config) -> JobCode:
     name = stored.job["name"]
     is_own = not (run.code_dir / "jobs/gpucheck.py").is_file() or not (BUILT_IN / f"{name}.py").is_file()
     return JobCode(name, run.code_dir / "jobs" if is_own else BUILT_IN)
+
+
+def _without_dropped_keys(stored: Config, mended: JobCode) -> Config:
+    schema = getattr(mended.load_for_submission(), "Settings", None)
+    if not dataclasses.is_dataclass(schema) or getattr(schema, "takes_other_keys", False):
+        return stored
+    declared = {field.name for field in dataclasses.fields(schema)}
+    return dataclasses.replace(stored, job={key: value for key, value in stored.job.items() if key in declared})
 
 
 def _values(config: Config, settings: Any) -> dict[str, Any]:

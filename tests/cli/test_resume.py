@@ -88,6 +88,16 @@ def test_refreeze_takes_mended_code_from_anywhere_and_records_it(retorta):
     assert "already completed" in retorta(*COUNT, "name=a").stdout
 
 
+def test_mended_code_may_have_other_keys(retorta):
+    retorta.add_job(code=PICKY)
+    retorta(*COUNT, "name=a", expect=1)
+    retorta.add_job(
+        code=PICKY.replace("pause: float = setting(0.0,", "rest: float = setting(1.0,").replace("pause", "rest")
+    )
+    retorta("resume", "a", "--refreeze")
+    assert "pause" not in stored_config(retorta, "a")["job"]
+
+
 def test_a_request_without_a_name_finds_a_named_run(retorta):
     retorta.add_job()
     retorta(*COUNT, "name=a")

@@ -82,6 +82,16 @@ def test_the_same_command_is_the_same_run_until_its_code_changes(retorta):
     assert "already completed" in retorta(*words).stdout
 
 
+def test_data_that_comes_later_is_found_and_refreezing_never_writes_through_a_link(retorta):
+    retorta.write("lib/a.py", "")
+    retorta(*SCRIPT, "name=b", "--", "sh", "-c", "cat top.csv lib/low.csv late/b.py && test ! -L late", expect=1)
+    for name in ("top.csv", "lib/low.csv", "late/b.py"):
+        retorta.write(name, f"<{name}>")
+    assert "<top.csv><lib/low.csv><late/b.py>" in retorta("resume", "b", expect=1).stdout
+    retorta("resume", "b", "--refreeze")
+    assert (retorta.folder / "late/b.py").read_text() == "<late/b.py>"
+
+
 def test_arguments_stay_text_and_placeholders_take_settings(retorta):
     words = ["a b", "$HOME", "${seed}", 'f"{seed}"', "1.10", "", "ç=*", "--", "-m", "--json", "null", "???", "\\${x}"]
     program = ("python", "-c", "import json, sys; json.dump(sys.argv[1:], open('argv', 'w'))")

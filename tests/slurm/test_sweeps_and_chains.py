@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 
@@ -95,7 +96,7 @@ def test_a_preempted_point_recovers_alone_and_resume_reruns_only_the_failed_one(
     assert cluster.status("s-1")["slurm_job_id"] == second["slurm_job_id"]
 
 
-def test_a_sweep_waits_through_its_parents_requeue_and_runs_the_code_as_it_was(cluster):
+def test_a_sweep_waits_through_its_parents_requeues_and_runs_the_code_as_it_was(cluster):
     cluster(*SCRIPT, "name=parent", "job.resumable=true", *gated(cluster))
     cluster.write("child.sh", 'cat "$1/weights"')
     words = (*SCRIPT, "name=s", "job.model=run:parent", "-m", "seed=0,1")
@@ -105,7 +106,9 @@ def test_a_sweep_waits_through_its_parents_requeue_and_runs_the_code_as_it_was(c
     cluster.write("child.sh", "exit 1")
     wait_for_file(cluster, "parent")
     preempt(cluster)
-    wait_until(lambda: len(cluster.status("parent")["attempts"]) == 2)
+    wait_until(lambda: len(cluster.events("parent", "command")) == 2)
+    cluster.call("scancel", "--batch", "--signal=USR1", cluster.status("parent")["slurm_job_id"])  # as at a time limit
+    wait_until(lambda: len(cluster.events("parent", "command")) == 3)
     assert [(status["state"], status["attempts"]) for status in statuses(cluster, "s")] == [("pending", [])] * 2
     cluster.write("gate", "0")
     last = cluster.wait("last")
@@ -160,6 +163,23 @@ def test_a_program_does_not_outlive_its_killed_worker(cluster):
     line = "exec 9>lock; flock -n 9 || exit 7; [ -e killed ] || { touch killed; kill -9 $PPID; sleep 100; }"
     cluster(*SCRIPT, "name=a", "job.resumable=true", "--wait", "--", "sh", "-c", line)
     assert len(cluster.status("a")["attempts"]) == 2
+
+
+def test_the_python_api_submits_waits_and_cancels(cluster):
+    notebook = f"""
+        import pytest
+        from launcher import api
+
+        first, second = api.sweep(*{SCRIPT}, "seed=0,1", "throttle=1", command=["sleep", "300"])
+        child = api.submit(*{SCRIPT}, f"after={{second.name}}", command=["true"])
+        with pytest.raises(TimeoutError):
+            first.wait(0.1)
+        second.cancel()
+        assert second.name in child.wait().cause
+        assert first.status().is_live
+    """
+    result = cluster.call(sys.executable, cluster.write("notebook.py", notebook))
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_a_run_that_was_moved_resumes_where_it_is(cluster):
