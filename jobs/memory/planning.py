@@ -71,6 +71,8 @@ def plan_training(
     """For the model of the setting `job.KEY`, cut to `layers`. Empty if its config is not a transformer's."""
     config = preflight.config
     check_method(config)
+    if config.debug:
+        config = dataclasses.replace(config, ranks=1, nodes=1)
     files = [find_model(preflight, name) for name in (key, teacher_key) if name]
     teacher_quantize = preflight.settings.teacher_quantize if teacher_key else "none"
     # Without the keys that take no memory, the points of most sweeps have one plan.

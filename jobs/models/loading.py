@@ -24,6 +24,8 @@ _CLASSES: dict[str, Any] = {
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classifier": transformers.AutoModelForSequenceClassification,
 }
+# A checkpoint may lack these, and fresh weights would never be quantized as their layers expect.
+_CLASSIFIER_HEADS = [".*pooler", "pre_classifier", "classifier", "score"]
 _LORA_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
 
 
@@ -158,7 +160,7 @@ def _load(
             device_map={"": device},
             trust_remote_code=trust,
             ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
-            **({} if files.is_quantized else {"quantization_config": _quantization(quantize, dtype)}),
+            **({} if files.is_quantized else {"quantization_config": _quantization(quantize, dtype, files)}),
         )
     for module in weights.modules():
         # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
@@ -180,14 +182,17 @@ def _without_adapter(folder: Path) -> Iterator[Path]:
         yield Path(links)
 
 
-def _quantization(quantize: str, dtype: torch.dtype) -> Any:
+def _quantization(quantize: str, dtype: torch.dtype, files: ModelFiles) -> Any:
     if quantize == "none":
         return None
     if error := bitsandbytes_error():
         raise JobError(f"Quantized weights need bitsandbytes, which does not load ({error}): install it.")
+    spared = _CLASSIFIER_HEADS if files.family == "classifier" else None
     if quantize == "8bit":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True)
-    return transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=spared)
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=spared
+    )
 
 
 def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:

@@ -8,7 +8,7 @@ import torch
 from jobs.data.limits import SAMPLE_ROWS
 from jobs.data.splits import Splits
 from jobs.memory.estimate import Method
-from jobs.memory.planning import describe_work, fit_step
+from jobs.memory.planning import RUNTIME_BYTES, describe_work, fit_step
 from jobs.models.locate import ModelFiles
 from jobs.parallel import ranks
 from jobs.training.method_checks import can_shard
@@ -21,7 +21,10 @@ def settle_sharding(
     """`files` are the trained model's, then any teacher's."""
     if ranks.count() == 1:
         return False
-    memory = job.memory().limit if job.device == "cpu" else torch.cuda.mem_get_info(job.device)[1]
+    # The estimate counts CUDA's context, which is already there.
+    memory = (
+        job.memory().limit if job.device == "cpu" else torch.cuda.mem_get_info(job.device)[0] + RUNTIME_BYTES["cuda"]
+    )
     least = min(ranks.gather(memory))
     shards, reason = ranks.from_first(lambda: _decide(job, splits, dtype, files, layers, least))
     job.remember("sharding", {"ranks": ranks.count(), "shards": shards})

@@ -43,7 +43,7 @@ def _cpu_here(requested: int | None) -> Place:
 
 
 def _gpu_here(config: Config) -> Place | None:
-    """The one that the GPU check will take: the visible GPU with the most free memory."""
+    """The GPU check gives the ranks the visible GPUs with the most free memory. This is the last of those."""
     if config.device == "cpu" or config.gpus == 0:
         return None
     from launcher.node import allocation, matching, nvml
@@ -54,6 +54,7 @@ def _gpu_here(config: Config) -> Place | None:
         with contextlib.closing(Probe()) as probe, contextlib.suppress(ProbeError):
             driver = probe.call(nvml.read_driver, limit_s=_DRIVER_LIMIT_S)
             cards = matching.resolve_visible(os.environ.get("CUDA_VISIBLE_DEVICES"), driver.cards).cards
-    if card := max((card for card in cards if not card.error), key=lambda card: card.free_bytes or 0, default=None):
-        return Place(_HERE, "cuda", card.free_bytes, card.name)
+    freest = sorted((card for card in cards if not card.error), key=lambda card: -(card.free_bytes or 0))
+    if taken := freest[: 1 if config.debug else config.ranks_per_node]:
+        return Place(_HERE, "cuda", taken[-1].free_bytes, taken[-1].name)
     return Place(_HERE, "cuda", None) if config.device == "cuda" or config.gpus else None

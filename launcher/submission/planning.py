@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import shutil
 from pathlib import Path
@@ -20,6 +21,8 @@ from launcher.submission.request import Request
 from launcher.submission.resources import known_partitions, resolve_resources
 
 Live = dict[str, Partition] | None
+
+_COUNTS = (1, 2, 4, 8)  # of nodes, and of GPUs on each, that a refusal may suggest
 
 
 def plan_request(request: Request, asked: Config, live: Live, run: RunFolder | None = None) -> Request:
@@ -74,7 +77,7 @@ def describe_refusal(request: Request, asked: Config, live: Live, options: Optio
         if all((other.memory_bytes or math.inf) >= enough * 2**30 for other in most):
             ways.insert(0, f"mem={enough}G")
     if place.device == "cuda" and not runs_here(request.config):
-        ways[:0] = _partitions_that_fit(request, asked, live)
+        ways[:0] = _partitions_that_fit(request, asked, live) + _more_gpus_that_fit(request, asked, live)
     fix = f"it would fit with {', or with '.join(ways)}" if ways else "choose a smaller model, or a larger machine"
     return f"The run does not fit, since {nearest.method} needs {describe_need(options, nearest)}: {fix}."
 
@@ -85,6 +88,24 @@ def _partitions_that_fit(request: Request, asked: Config, live: Live) -> list[st
     options = gather_options(request, dataclasses.replace(asked, partition="auto"), live, places) if places else None
     if options and (choice := choose(options)) and options.verdict(choice.estimates[0]) == "fits":
         return ["partition=" + ",".join(estimate.place for estimate in choice.estimates)]
+    return []
+
+
+def _more_gpus_that_fit(request: Request, asked: Config, live: Live) -> list[str]:
+    """The fewest that the cluster can give, on the fewest nodes."""
+    for nodes, gpus in sorted(itertools.product(_COUNTS, _COUNTS), key=lambda counts: (math.prod(counts), counts)):
+        if nodes * gpus <= request.config.world_size or asked.ranks:
+            continue
+        larger = dataclasses.replace(asked, gpus=gpus, nodes=nodes)
+        try:
+            partition = resolve_resources(larger, live).partition
+        except RequestError:
+            continue
+        config = dataclasses.replace(request.config, gpus=gpus, nodes=nodes, partition=partition)
+        grown = dataclasses.replace(request, preflight=dataclasses.replace(request.preflight, config=config))
+        options = gather_options(grown, larger, live)
+        if options and (choice := choose(options)) and options.verdict(choice.estimates[0]) == "fits":
+            return [f"gpus={gpus}" + f" nodes={nodes}" * (nodes != asked.nodes)]
     return []
 
 

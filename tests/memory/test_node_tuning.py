@@ -141,3 +141,20 @@ def test_each_threshold_warns_once():
         node.reading = Memory(100 * 2**30, share * 2**30, "cgroup")
         assert watch.read()["host_bytes"] == share * 2**30
     assert [(event.memory, event.share) for event in node.events] == [("GPU", 0.8), ("GPU", 0.9), ("host", 0.9)]
+
+
+@pytest.mark.parametrize(
+    ("train", "limits"),
+    [
+        ({}, [(400, None, False), (200, None, False), (100, None, False), (100, None, True)]),
+        ({"batch_size": 2, "gradient_checkpointing": False}, [(400, None, False), (100, None, False)]),
+        ({"micro_batch": 4, "gradient_checkpointing": False}, [(2**31, count, False) for count in (4, 2, 1)]),
+    ],
+)
+def test_each_shrink_halves_what_a_step_can_fill_and_is_offered_while_it_helps(train, limits):
+    node = Node(**train)
+    for node.shrinks, expected in enumerate(limits):
+        node.offers, model = False, model_of("gpt2")
+        limit = tune_memory(node, model, 100, distils=False)
+        assert (limit.tokens, limit.examples, model.network.model.is_activation_checkpointing) == expected
+        assert node.offers == (expected != limits[-1])

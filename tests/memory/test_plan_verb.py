@@ -169,3 +169,40 @@ def test_a_script_carries_the_plan_or_else_leaves_it_for_its_first_start(retorta
 
 def test_a_job_without_a_plan_says_so(retorta):
     assert "cannot tell" in retorta.refuses("plan", "job=gpucheck")
+
+
+def planned(retorta, config, *words):
+    return plan(retorta, *CARBONO, "partition=etileno", model(retorta, config), *words)["places"][0]["planned"]
+
+
+def test_ranks_shard_only_what_does_not_fit_whole_and_before_any_lossier_method(retorta):
+    small, large = (planned(retorta, config, "gpus=2", "nodes=2") for config in (LLAMA_1B, LLAMA_7B))
+    assert (small["method"], small["is_sharded"]) == ("full training", False)
+    assert (large["method"], large["is_sharded"]) == ("full training", True)
+    in_layers, outside = 6_476_005_376, 2 * 34000 * 4096
+    assert large["parts"]["optimizer"] == pytest.approx(8 * (in_layers / 4 + outside), rel=1e-3)
+    assert planned(retorta, LLAMA_7B, "gpus=2", "nodes=2", "train.parallel=ddp")["method"] == "LoRA"
+    assert planned(retorta, LLAMA_1B, "gpus=2", "train.parallel=fsdp")["is_sharded"]
+
+
+def test_a_nodes_memory_is_planned_for_all_of_its_ranks(retorta):
+    one, two = (planned(retorta, LLAMA_1B, f"gpus={gpus}") for gpus in (1, 2))
+    assert two["host_bytes"] - one["host_bytes"] == pytest.approx(5 * GIB)
+    words = "device=cpu", "train.lora_rank=0", "train.parallel=ddp", "train.micro_batch=1"
+    one, two = (planned(retorta, LLAMA_1B, *words, f"ranks={ranks}") for ranks in (1, 2))
+    assert two["peak_bytes"] == 2 * one["peak_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("words", "way"), [([], "gpus=2 nodes=2"), (["gpus=2", "nodes=2", "train.parallel=ddp"], "train.parallel=auto")]
+)
+def test_a_refusal_names_the_gpus_or_the_sharding_that_would_do(retorta, words, way):
+    words = *CARBONO, model(retorta, LLAMA_7B), "train.lora_rank=0", *words
+    assert f"with {way}" in plan(retorta, *words, expect=2)["refusal"]
+    assert plan(retorta, *words, *way.split())["settings"]["train.lora_rank"] == 0
+
+
+@pytest.mark.parametrize("method", ["train.quantize=4bit", "train.optimizer=adamw_8bit"])
+def test_what_cannot_be_sharded_is_refused_before_the_queue(retorta, method):
+    words = *CARBONO, model(retorta, LLAMA_1B, complete=True), "gpus=2", "train.parallel=fsdp", method
+    assert f"{method} packs values" in retorta.refuses(*words, "--dry-run")

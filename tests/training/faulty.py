@@ -24,9 +24,9 @@ class FaultyModel(GPT2LMHeadModel):
 
             def spoil(gradient):  # last in the backward pass, so most gradients have been added to
                 self.passes += 1
-                if tokens > fault.get("holds", tokens) and not (
-                    fault.get("recomputing_helps") and self.is_activation_checkpointing
-                ):
+                is_spared = self.passes < fault.get("from_pass", 0)
+                is_spared |= fault.get("recomputing_helps", False) and self.is_activation_checkpointing
+                if tokens > fault.get("holds", tokens) and not is_spared:
                     raise torch.OutOfMemoryError("CUDA out of memory.")
                 first, last = fault.get("spoiled_passes", (0, 0))
                 return gradient * torch.nan if first <= self.passes <= last else gradient

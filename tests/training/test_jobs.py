@@ -295,3 +295,10 @@ class TestTeacherCache:
         assert 0 < self.cached(run)["train"][0] < 1000
         assert sum(file.stat().st_size for file in tmp_path.glob("runs/.cache/teachers/**/*.safetensors")) <= 2**20
         assert losses(run) == pytest.approx(losses(train(*words, "job.teacher_cache=0", "name=live")), rel=1e-6)
+
+
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+def test_an_encoder_without_a_pooler_is_adapted_on_quantized_weights(train, quantize):
+    run = train("job=finetune", "job.model={bert}", "train.lora_rank=4", f"train.quantize={quantize}")
+    assert math.isfinite(metrics(run)["valid_loss"])
+    assert (run / "model/adapter_model.safetensors").exists()
