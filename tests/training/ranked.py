@@ -1,5 +1,6 @@
 """Real ranks over gloo that start at once, since they are forked from a process that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -58,6 +59,7 @@ def _receive(receiver):
 
 
 def _answer(sender, port, work, rank, arguments):
+    gc.freeze()  # or each collection would copy all that was imported
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     try:
         sender.send(work(rank, *arguments))

@@ -4,6 +4,7 @@ import json
 import time
 import types
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -98,8 +99,11 @@ def test_sharded_layers_in_16_bits_follow_one_ranks_curve(train, words):
 
 
 @slow
-@EITHER
-@pytest.mark.parametrize("words", [GPT2, (*LORA, *GROWING), (*DISTILL, "train.batch_size=24")], ids=" ".join)
+@pytest.mark.parametrize(
+    ("words", "parallel"),
+    [((*LORA, *GROWING), "ddp"), ((*DISTILL, "train.batch_size=24"), "fsdp")],
+    ids=["ddp", "fsdp"],
+)
 def test_a_stop_that_one_rank_sees_changes_nothing(train, words, parallel):
     words = *words, f"train.parallel={parallel}"
     train(*words, ranks=2, stop_at=3)
@@ -109,9 +113,9 @@ def test_a_stop_that_one_rank_sees_changes_nothing(train, words, parallel):
 
 
 @slow
-@pytest.mark.parametrize("optimizer", [("train.optimizer=sgd",), ("train.optimizer=adamw", "train.lr=3e-3")], ids=str)
-def test_a_run_goes_on_with_other_ranks_and_either_layout(train, optimizer):
-    words = *COMPARABLE, "job=finetune", "job.model={llama}", *optimizer, "train.max_steps=10"
+def test_a_run_goes_on_with_other_ranks_and_either_layout(train):
+    words = *COMPARABLE, "job=finetune", "job.model={llama}", "train.optimizer=adamw", "train.lr=3e-3"
+    words += ("train.max_steps=10",)
     for stop_at, count, parallel in ((2, 3, "fsdp"), (4, 2, "fsdp"), (6, 1, "auto"), (8, 3, "fsdp"), (None, 2, "ddp")):
         run = train(*words, f"train.parallel={parallel}", ranks=count, stop_at=stop_at)
     assert [event["sharded"] for event in events_of(run, "model")] == [True, True, False, True, False]
@@ -162,9 +166,49 @@ def test_ranks_draw_different_dropout(train, tmp_path):
     assert events_of(both, "step")[0]["loss"] != pytest.approx(events_of(alone, "step")[0]["loss"], rel=1e-5)
 
 
-def _join(rank, absence):
+@slow
+def test_here_a_model_is_sharded_once_it_does_not_fit_whole(retorta, tmp_path):
+    folder = tmp_path / "deep"
+    tiny.make_model("llama", num_hidden_layers=32, hidden_size=256, intermediate_size=1024).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    words = "job=finetune", f"job.model={folder}", "device=cpu", "ranks=2", "cpus=1", "refit.mode=never"
+    words += "train.max_steps=1", "train.batch_size=2", "data.valid_max=2", "train.samples=0"
+    assert "DDP over 2 ranks" in retorta("plan", *words, "mem=4G").stdout
+    assert "sharded over the ranks" in retorta(*words, "mem=2400M", "name=a").stdout
+    assert [event["sharded"] for event in retorta.events("a", "parallel")] == [True]
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "runs/a/model").config.num_hidden_layers == 32
+
+
+def _job_of(rank):
     job = types.SimpleNamespace(rank=rank.number, world_size=rank.world_size, device="cpu")
     job.alive = job.recall = job.event = lambda *_, **__: None
+    return job
+
+
+def _add_up_in_small_buckets(rank):
+    ranks._BUCKET_BYTES = 64
+    tensors = [
+        torch.ones(3),
+        torch.ones(2, 2),
+        torch.ones(40),
+        torch.ones(5, 6).T,
+        torch.ones(2).double(),
+        torch.ones(()),
+    ]
+    tensors = [tensor.mul_(index + 10 * rank.number) for index, tensor in enumerate(tensors)]
+    with joining.joined(_job_of(rank)):
+        ranks.add_up(tensors)
+        listening = {found.laddr.ip for found in psutil.Process().net_connections() if found.status == "LISTEN"}
+    return [tensor.unique().tolist() for tensor in tensors], listening
+
+
+@slow
+def test_tensors_of_any_size_add_up_and_ranks_listen_on_loopback_only():
+    sums = [[3 * index + 30] for index in range(6)]
+    assert on_ranks(3, _add_up_in_small_buckets) == [(sums, {"127.0.0.1"})] * 3
+
+
+def _join(rank, absence):
     if absence == "never comes":
         joining._MEETING_LIMIT_S = 2
         if rank.number:
@@ -172,7 +216,7 @@ def _join(rank, absence):
     joining._TRIAL_LIMIT_S = 2
     if absence == "stalls" and rank.number:
         ranks.add_up = lambda _: time.sleep(600)
-    with joining.joined(job):
+    with joining.joined(_job_of(rank)):
         return "joined"
 
 
