@@ -5,7 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.11
-  - pytorch-cpu>=2.10
+  - pytorch-cpu>=2.10,<2.14
   - pip
   - pip:
       - bitsandbytes>=0.50

@@ -39,6 +39,8 @@ class Accounting:
     default_account: str
     associations: list[Association]
     qos: dict[str, Qos]
+    has_filter: bool = False
+    """A plugin of the site's sees each job first, and may give it another QOS than the default."""
 
 
 def query_accounting(settings: dict[str, str]) -> Accounting | None:
@@ -51,12 +53,13 @@ def query_accounting(settings: dict[str, str]) -> Accounting | None:
     associations = call(*show, "associations", *mine, f"format={','.join(_ASSOCIATION_COLUMNS)}").stdout
     if not associations.strip():
         return None
-    return parse_accounting(
+    accounting = parse_accounting(
         call(*show, "user", user, "format=DefaultAccount").stdout,
         associations,
         call(*show, "qos", f"format={','.join(_QOS_COLUMNS)}").stdout,
         with_limits=bool(re.search("limits|safe|all", enforced)),
     )
+    return dataclasses.replace(accounting, has_filter=settings.get("JobSubmitPlugins", "(null)") != "(null)")
 
 
 def parse_accounting(default_account: str, associations: str, qos: str, *, with_limits: bool = True) -> Accounting:

@@ -67,6 +67,7 @@ class Cluster:
     constraint: str | None = setting(None, "Features that a node must have, as in `a100|h100`.")
     gpu_flag: str = setting("gres", "The option that asks for GPUs.", choices=("gres", "gpus-per-node", "gpus"))
     gpu_type: str | None = setting(None, "Slurm's name of the GPU to ask for, as in `a30`; by default any.")
+    mem_flag: bool = setting(True, "Give sbatch `--mem`; off by itself where Slurm does not schedule memory.")
     mail_user: str | None = setting(None, "Address to which Slurm sends mail.")
     mail_type: list[str] = setting(["END", "FAIL"], "When it does, if there is an address.", choices=_MAIL_TYPES)
     directives: list[str] = setting([], "More options for sbatch, as in `--tmp=20G`.", parse=_parse_directive)

@@ -11,7 +11,7 @@ from launcher.config.units import parse_minutes
 from launcher.doctor.login import describe_partition
 from launcher.submission.limits import find_closed_door
 
-_CONDA_MODULE = re.compile(r"conda|mamba|miniforge", re.IGNORECASE)
+_CONDA_MODULE = re.compile(r"(^|/)((ana|mini)?conda|(micro)?mamba(forge)?|miniforge)\d*(/|-\d|$)", re.IGNORECASE)
 _USUAL_MINUTES = parse_minutes(Cluster().default_time)
 
 

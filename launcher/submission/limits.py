@@ -3,7 +3,7 @@
 import dataclasses
 import re
 
-from launcher.backends.accounting import Association, Limits, Qos
+from launcher.backends.accounting import Accounting, Association, Limits, Qos
 from launcher.backends.parsing import leading_number, parse_list
 from launcher.backends.partitions import LivePartition, NodeKind
 from launcher.config.schema import Config
@@ -82,7 +82,7 @@ def find_closed_door(cluster: Cluster, name: str, partition: LivePartition) -> s
             return f"Your account may not use the partition {name}: choose another partition= or cluster.account=."
         if qos and qos.lower() not in association.qos:
             return f"The account {association.account} may not use cluster.qos={qos}: {suggest(qos, association.qos)}"
-        account, qos = association.account, qos or _default_qos(association)
+        account, qos = association.account, _qos_name(cluster, accounting, association)
     # AllowAccounts also admits the accounts below those that it lists, which sbatch alone can tell.
     for key, value, allowed, denied in (
         ("account", account, [], parse_list(rules.get("DenyAccounts", ""))),
@@ -107,13 +107,16 @@ def _association(cluster: Cluster, name: str, partition: LivePartition) -> Assoc
     return max(fitting, key=lambda association: association.partition, default=None)
 
 
-def _default_qos(association: Association) -> str:
+def _qos_name(cluster: Cluster, accounting: Accounting, association: Association) -> str | None:
+    """None where it cannot be known before the job is submitted."""
+    if cluster.qos or accounting.has_filter:
+        return cluster.qos and cluster.qos.lower()
     return association.default_qos or (association.qos[0] if len(association.qos) == 1 else "normal")
 
 
 def _job_qos(cluster: Cluster, name: str, partition: LivePartition) -> Qos | None:
     if partition.accounting and (association := _association(cluster, name, partition)):
-        return partition.accounting.qos.get((cluster.qos or _default_qos(association)).lower())
+        return partition.accounting.qos.get(_qos_name(cluster, partition.accounting, association) or "")
     return None
 
 
@@ -121,11 +124,13 @@ def _accounting_limits(cluster: Cluster, name: str, partition: LivePartition) ->
     """In the order of their precedence."""
     if not (partition.accounting and (association := _association(cluster, name, partition))):
         return []
-    both = [partition.accounting.qos.get(partition.rules.get("QoS", "")), _job_qos(cluster, name, partition)]
-    if has_qos_flag(cluster, name, partition, "OverPartQOS"):
+    job_qos = _job_qos(cluster, name, partition)
+    both = [partition.accounting.qos.get(partition.rules.get("QoS", "")), job_qos]
+    if job_qos and "OverPartQOS" in job_qos.flags:
         both.reverse()
-    of_qos = [(f"the QOS {qos.name}", qos.limits) for qos in both if qos]
-    return [*of_qos, (f"the account {association.account}", association.limits)]
+    limits = [(f"the QOS {qos.name}", qos.limits) for qos in both if qos]
+    # A QOS that is not known could lift the account's limits.
+    return [*limits, (f"the account {association.account}", association.limits)] if job_qos else limits
 
 
 def _asked(config: Config) -> dict[str, int | None]:

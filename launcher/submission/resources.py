@@ -33,8 +33,11 @@ def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_
     bounds = [bound for name, p in candidates.items() for bound in _sizes(config, p) + bounds_of(config, name, p)]
     mib = within(bounds, "mem", parse_mib(needed_mem or cluster.default_mem))
     minutes = within(bounds, "time", parse_minutes(cluster.default_time))
+    if any(isinstance(p, LivePartition) and not p.mem_per_node for p in candidates.values()):
+        cluster = dataclasses.replace(cluster, mem_flag=False)  # sbatch would refuse any amount
     config = dataclasses.replace(
         config,
+        cluster=cluster,
         partition=",".join(candidates) or "auto",
         cpus=config.cpus or within(bounds, "cpus", cluster.default_cpus),
         mem=format_mib(mib if config.mem == "auto" else parse_mib(config.mem)),

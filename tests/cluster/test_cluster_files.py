@@ -48,6 +48,19 @@ def test_no_output_breaks_the_parsers(text, pairs):
     parse_accounting(text, text, text)
 
 
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/cluster/recorded/slurm-*.txt")), ids=lambda file: file.stem)
+def test_what_other_versions_printed(file):
+    """Each file has the output of sinfo and scontrol for one slurm.conf."""
+    live = parse_partitions(file.read_text(), file.read_text())
+    config = compose(["cluster=carbono", "job=gpucheck", "partition=gpu", "cluster.default_mem=1T"]).config
+    assert (live["gpu"].gpus_per_node, live["gpu"].gpu_types, live["gpu"].max_time) == (4, ["a100"], "2d")
+    assert resolve_resources(config, live).mem == "100000M"
+    assert not resolve_resources(dataclasses.replace(config, partition="cpu"), live).cluster.mem_flag
+    for change, said in (({"nodes": 2}, "MaxNodes"), ({"cpus": 49}, "MaxCPUs"), ({"partition": "test"}, "DRAIN")):
+        with pytest.raises(RequestError, match=said):
+            resolve_resources(dataclasses.replace(config, **change), live)
+
+
 def test_auto_asks_for_what_one_kind_of_node_has_all_of():
     live = parse_partitions("CLUSTER: x\nmetano|infinite|2|64|8000|gpu:2|(null)\nmetano|infinite|1|4|64000|gpu:2|fat\n")
     config = compose(["cluster=carbono", "job=gpucheck"]).config
@@ -56,6 +69,15 @@ def test_auto_asks_for_what_one_kind_of_node_has_all_of():
         assert (resolved.cpus, resolved.mem) == expected
     with pytest.raises(RequestError, match="Only 0 of the 1 node"):
         resolve_resources(dataclasses.replace(config, cpus=32, mem="32G"), live)
+
+
+def test_the_default_qos_is_not_assumed_where_a_filter_may_choose_another():
+    (metano,) = (live := parse_partitions("metano|infinite|2|64|8000|gpu:2|(null)")).values()
+    metano.accounting = parse_accounting("lab", "lab||normal,long|||||", "normal||1:00:00||||||\nlong||||||||")
+    config = compose(["cluster=carbono", "job=gpucheck"]).config
+    assert resolve_resources(config, live).time == "1h"
+    metano.accounting = dataclasses.replace(metano.accounting, has_filter=True)
+    assert resolve_resources(config, live).time == "1d"
 
 
 @pytest.mark.parametrize(
