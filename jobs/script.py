@@ -29,10 +29,10 @@ class Settings(JobSettings):
 def check(preflight: Preflight) -> None:
     settings: Settings = preflight.settings
     check_keys(preflight.config, declared=[field.name for field in dataclasses.fields(Settings)])
+    pin_data(preflight)
     if preflight.is_frozen:
         return
     check_command(preflight.config)
-    pin_data(preflight)
     limit, runs_dir = parse_mib(settings.max_code) * 2**20, Path(preflight.config.runs_dir)
     folder = preflight.once(survey, Path.cwd(), settings.command, settings.include, settings.exclude, runs_dir, limit)
     preflight.copies, preflight.links = folder.copies, folder.links

@@ -48,7 +48,7 @@ def _resume(resumer: Resumer, sweep: Sweep | None, runs: list[RunFolder]) -> Non
     statuses = read_existing(runs)
     if not (stopped := [run for run in runs if needs_start(statuses[run])]):
         name, is_live = (sweep or runs[0]).name, any(status.is_live for status in statuses.values())
-        if is_live and (resumer.refreeze or any(not word.lstrip("+").startswith("cluster=") for word in resumer.words)):
+        if is_live and resumer.asks_for_changes(runs[0]):
             raise RequestError(f"{name} is under way, and only what has stopped can be changed: cancel it first.")
         print(f"No point of {name} has stopped." if sweep else f"{name} is already {statuses[runs[0]].state}.")
         return

@@ -63,6 +63,7 @@ def test_only_changes_that_leave_the_result_alone_are_taken(retorta):
         ("mme=2G", "no key mme"),
         ("mem.x=2G", "does not fit"),
         ("mem=2", "give it a unit"),
+        ("env=other", "drop env="),
         ("after=a", "wait for itself"),
     ]:
         assert said in retorta.refuses("resume", "a", word)
@@ -134,3 +135,13 @@ def test_other_data_under_a_used_name_is_refused_and_a_moved_file_is_the_same(re
     assert "already completed" in retorta(*words).stdout
     data.write_text("x\n2\n")
     assert "data.train has other content" in retorta.refuses(*words)
+
+
+def test_resume_follows_data_that_has_moved_but_takes_no_other(retorta):
+    data = retorta.write("a.csv", "x\n1\n")
+    retorta("job=script", "device=cpu", "name=a", "data.train=a.csv", "--", "grep", "-l", "2", "{data.train}", expect=1)
+    retorta.write("other.csv", "x\n2\n")
+    assert "change the result" in retorta.refuses("resume", "a", "data.train=other.csv")
+    data.rename(retorta.folder / "b.csv")
+    retorta("resume", "a", "data.train=b.csv", expect=1)
+    assert retorta.events("a", "command")[1]["command"][-1] == str(retorta.folder / "b.csv")
