@@ -54,7 +54,7 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
     weights = 4 * shape.parameters
     parts = {"program": _PROGRAM_BYTES, "weights": 0 if is_copied else int(1.2 * weights)}
     peak, method = sum(parts.values()), "copying" if is_copied else "converting"
-    return [Estimate(place.name, method, {}, parts, peak, int(1.3 * peak), 0, not shape.is_known) for place in places]
+    return [Estimate(place.name, method, {}, parts, peak, int(1.5 * peak), 0, not shape.is_known) for place in places]
 
 
 def run(job: Job) -> None:
@@ -83,6 +83,8 @@ def _export(job: Job, files: ModelFiles, target: Path) -> None:
 
             remark = convert(job, files, origin, draft)
         write_card(draft, target.name, files, origin, remark)
+        for weights in draft.glob("*.safetensors"):  # which are written for their owner alone, whatever the umask
+            shutil.copymode(draft / "README.md", weights)
     if target.stat().st_ino != inode:
         raise JobError(f"{target} was written by something else meanwhile: export to another folder.")
 

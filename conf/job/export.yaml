@@ -5,3 +5,5 @@ job:
   fresh: true
 device: cpu
 time: 1h
+# Nothing is trained, so the plan has no method to choose.
+train: {lora_rank: 0, quantize: none, optimizer: adamw}

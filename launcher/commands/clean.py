@@ -56,7 +56,7 @@ def _survey(words: list[str], *, stopped: bool) -> list[Item]:
     folders = dict.fromkeys([runs_dir, *(run.path.parent for run in runs)])
     everyone = read_histories([*runs, *(run for folder in folders for run in list_runs(folder))])
     cache = runs_dir / ".cache" if runs and not were_named else None
-    return survey([history for history in everyone if history.run in runs], everyone, cache, stopped=stopped)
+    return survey(everyone[: len(runs)], everyone, cache, stopped=stopped)
 
 
 def _print_table(sizes: dict[Item, int], verb: str) -> None:

@@ -6,9 +6,9 @@ from pathlib import Path
 from launcher import files
 from launcher.commands.compare import add_ranking_argument
 from launcher.commands.reporting import print_json
-from launcher.commands.selection import add_run_arguments, select_runs, split_words
+from launcher.commands.selection import add_run_arguments, split_words
+from launcher.commands.show import named_or_newest
 from launcher.errors import RequestError
-from launcher.results.history import read_histories
 from launcher.results.report import SIGNATURE, render_report
 
 EXAMPLES = """\
@@ -26,10 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs, were_named = select_runs(args.runs)
-    if not runs:
-        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
-    histories = read_histories(runs if were_named else runs[-1:])
+    histories = named_or_newest(args.runs)
     names = [Path(name).resolve().name for name in split_words(args.runs)[1]] or [histories[0].name]
     path = Path(args.to or ".").expanduser().absolute()
     if path.is_dir():

@@ -27,16 +27,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs, were_named = select_runs(args.runs)
-    if not runs:
-        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
-    histories = read_histories(runs if were_named else runs[-1:])
+    histories = named_or_newest(args.runs)
     if args.json:
         for history in histories:
             print_json(_as_json(history))
     else:
         print("\n\n".join(map(_as_text, histories)))
     return 0
+
+
+def named_or_newest(words: list[str]) -> list[History]:
+    runs, were_named = select_runs(words)
+    if not runs:
+        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
+    return read_histories(runs if were_named else runs[-1:])
 
 
 def _as_json(history: History) -> dict[str, Any]:

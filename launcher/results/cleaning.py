@@ -20,7 +20,12 @@ class Item:
 def survey(named: Sequence[History], everyone: Sequence[History], cache: Path | None, *, stopped: bool) -> list[Item]:
     """`everyone` is every run that may need something of the named runs' or of the cache."""
     needy = [h for h in everyone if h.status.is_live or (h.status.state != "completed" and not stopped)]
-    found = [item for history in named for item in _of_run(history, needy, stopped)]
+    # An adapter is no result without its base, which may be another run's checkpoint.
+    adapters = [history for history in everyone if (history.run.model_dir / "adapter_config.json").exists()]
+    readers = [
+        (h, text) for h in (*needy, *adapters) if "/checkpoints" in (text := format_setting([*h.settings.values()]))
+    ]
+    found = [item for history in named for item in _of_run(history, readers, stopped)]
     if cache:
         found += _of_cache(cache, needy)
     return [Item(path, reason or _is_link(path)) for path, reason in found]
@@ -40,7 +45,8 @@ def remove(item: Item) -> None:
         raise RequestError(f"Cannot remove {item.path} ({error.strerror}): check its permissions.") from None
 
 
-def _of_run(history: History, needy: Sequence[History], stopped: bool) -> Iterator[tuple[Path, str | None]]:
+def _of_run(history: History, readers: list[tuple[History, str]], stopped: bool) -> Iterator[tuple[Path, str | None]]:
+    """`readers` are runs that may need another's checkpoints, each with its settings as text."""
     run, state = history.run, history.status.state
     if history.status.is_live:
         yield run.checkpoints_dir, f"the run is {state}"
@@ -54,7 +60,7 @@ def _of_run(history: History, needy: Sequence[History], stopped: bool) -> Iterat
     if _links_into(run.model_dir, run.checkpoints_dir):
         reason = "its model/ links to them"
     # Not by the whole path: a script's command may name it relative to any folder.
-    if user := _first_to_name(f"{run.name}/checkpoints", [other for other in needy if other.run != run]):
+    if user := next((h for h, text in readers if h.run != run and f"{run.name}/checkpoints" in text), None):
         reason = f"the {user.status.state} run {user.name} names them"
     yield run.checkpoints_dir, reason
 
@@ -76,10 +82,6 @@ def _of_cache(cache: Path, needy: Sequence[History]) -> Iterator[tuple[Path, str
         for part in parts:
             user = needed.get(part.name)
             yield part, f"the {user.status.state} run {user.name} uses it; --stopped gives that up" if user else None
-
-
-def _first_to_name(text: str, histories: Sequence[History]) -> History | None:
-    return next((h for h in histories if any(text in format_setting(value) for value in h.settings.values())), None)
 
 
 def _links_into(result: Path, folder: Path) -> bool:

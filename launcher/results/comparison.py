@@ -64,7 +64,7 @@ def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     sign = -1 if higher else 1
     ranked = [h for h in histories if h.status.state == "completed" and figure in h.figures]
     ranked.sort(key=lambda history: sign * history.figures[figure or ""])
-    ordered = [*ranked, *(history for history in histories if history not in ranked)]
+    ordered = list({history.run: history for history in (*ranked, *histories)}.values())
     settings = differing_settings(ordered)
     other_data = _other_data(ordered, "test" if (figure or "").startswith("test_") else "valid")
     rows = [

@@ -22,7 +22,7 @@ _HEADLINES = {
     "valid_bits_per_byte": "Bits per byte",
     "valid_accuracy": "Accuracy",
     "valid_macro_f1": "Macro F1",
-    "valid_agreement": "Agrees with teacher",
+    "valid_agreement": "Agreement",
     "test_loss": "Test loss",
 }
 _SHARES = ("valid_accuracy", "valid_agreement")
@@ -166,7 +166,7 @@ def _colour(index: int) -> int | None:
 
 
 def _validation(history: History, figure: str) -> list[tuple[float, float]]:
-    return history.course("eval", figure, split="valid")
+    return history.course("eval", figure, split="valid") or history.course("eval", figure, split=None)
 
 
 def _gibibytes(history: History, figure: str) -> list[tuple[float, float]]:

@@ -73,7 +73,9 @@ def test_a_live_run_keeps_its_own_the_cache_and_what_it_reads(retorta, score, li
 def test_checkpoints_that_may_be_the_result_stay(retorta, score):
     score("modelless", "job.end=quietly")
     (score("linked") / "model/best").symlink_to("../checkpoints/state")
-    assert cleaned(retorta, "modelless", "linked", "--stopped") == set()
+    base = score("base")
+    (score("adapted", f"job.word={base}/checkpoints") / "model/adapter_config.json").write_text("{}")
+    assert cleaned(retorta, "modelless", "linked", "base", "--stopped") == set()
 
 
 def test_no_link_is_followed(retorta, score):

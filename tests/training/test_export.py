@@ -16,6 +16,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runtime import worker
 from support import events_of, write_jsonl
 
+pytestmark = pytest.mark.slow
 TEXT = "Como peço uma GPU à fila? Use a opção --gres."
 LORA, GROWN = "train.lora_rank=4", "refit.mode=always"
 FAMILIES = {
@@ -71,7 +72,7 @@ def export(train, tmp_path):
         ("t5", [LORA], 1e-5),
         ("t5", [LORA, GROWN, "train.quantize=4bit"], 1e-5),
         ("bert", [LORA, GROWN], 1e-5),
-        ("bert-teacher", [LORA, "train.quantize=4bit"], 1e-5),
+        ("bert", [LORA, "train.quantize=4bit"], 1e-5),
         ("bert", [LORA, "train.precision=bf16"], 0.02),
     ],
     ids=str,
@@ -81,7 +82,7 @@ def test_it_answers_as_the_trained_model_does(trained, export, monkeypatch, caps
     folder = export(run)
     assert not list(folder.glob("adapter*"))
     assert "quantization_config" not in (folder / "config.json").read_text()
-    model, loading = FAMILIES[kind.removesuffix("-teacher")].from_pretrained(folder, output_loading_info=True)
+    model, loading = FAMILIES[kind].from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert (len(tokenizer) > 400) == (GROWN in words)
@@ -92,7 +93,7 @@ def test_it_answers_as_the_trained_model_does(trained, export, monkeypatch, caps
     capsys.readouterr()
     exec(re.search(r"```python\n(.*)```", (folder / "README.md").read_text(), re.DOTALL)[1], {})
     printed = capsys.readouterr().out
-    assert printed.strip() in tiny.CLASSES if "bert" in kind else printed
+    assert printed.strip() in tiny.CLASSES if kind == "bert" else printed
 
 
 def test_it_stops_where_the_trained_model_does(train, export, models, tmp_path):
