@@ -9,7 +9,7 @@ import psutil
 
 from launcher.backends.parsing import parse_version
 from launcher.backends.partitions import LivePartition
-from launcher.backends.slurm import call
+from launcher.backends.slurm import call, is_configured
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes
@@ -27,7 +27,7 @@ _LITTLE_SPACE = 20 * 2**30
 
 def check_slurm(live: dict[str, LivePartition] | None) -> Finding:
     if live is None:
-        said = call("sinfo", "--noheader").stderr.strip().rpartition("\n")[2] if shutil.which("sinfo") else ""
+        said = call("sinfo", "--noheader").stderr.strip().rpartition("\n")[2] if is_configured() else ""
         fix = "run this on the cluster's login node, or add --remote; if you are there, try `sinfo`"
         return Finding("problem", "slurm", f"Slurm does not answer ({said or 'it is not set up here'})", fix)
     version = call("sinfo", "--version").stdout.strip()

@@ -4,7 +4,7 @@
 # yaml_values FILE KEY: a value a line. Those of a nested list, as under `- pip:`, begin with "pip: ".
 # It fails if the file lacks the key.
 yaml_values() {
-  LC_ALL=C awk -v key="$2" '
+  tr '\r' '\n' <"$1" | LC_ALL=C awk -v key="$2" '
     function trim(text) { gsub(/^[ \t]+|[ \t]+$/, "", text); return text }
     function plain(text,   quote) {
       text = trim(text)
@@ -30,7 +30,7 @@ yaml_values() {
         item = item letter
       }
     }
-    { sub(/\r$/, ""); sub(/^\357\273\277/, "") }
+    { sub(/^\357\273\277/, "") }
     /^[ \t]*(#|$)/ { next }
     /^[^ \t-]/ {
       inside = index($0, key ":") == 1
@@ -45,5 +45,5 @@ yaml_values() {
       show(item, nested ? "pip: " : "")
     }
     END { exit !found }
-  ' "$1"
+  '
 }

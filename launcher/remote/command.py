@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
 
     try:
         with connect(cluster, cluster.remote_dir or f"~/retorta-work/{Path.cwd().name}") as connection:
-            return _carry_out(connection, verb, args, there, luggage)
+            return _carry_out(connection, cluster, verb, args, there, luggage)
     except Refused:
         return 2
     except ConnectionLost:
@@ -86,9 +86,16 @@ def _pack_run(
 
 
 def _carry_out(
-    connection: Connection, verb: str | None, args: argparse.Namespace, words: list[str], luggage: Luggage
+    connection: Connection,
+    cluster: Cluster,
+    verb: str | None,
+    args: argparse.Namespace,
+    words: list[str],
+    luggage: Luggage,
 ) -> int:
-    contents = send(connection, luggage.files) if verb in (*_KNOW_CLUSTERS, "resume") else ""
+    contents = ""
+    if verb in (*_KNOW_CLUSTERS, "resume"):
+        contents = send(connection, luggage.files, refresh=getattr(args, "refreeze", False))
     captured = io.BytesIO()
     out = captured if verb in results.VERBS else sys.stdout.buffer
     if verb in _CHANGE_NOTHING:
@@ -97,7 +104,7 @@ def _carry_out(
         command_id = hashlib.sha256(json.dumps([words, contents]).encode()).hexdigest()[:20]
         status = _act(connection, "act" if verb else "act_once", command_id, words, out)
     if verb in results.VERBS and status == 0:
-        results.collect(connection, verb, args, captured.getvalue().decode(errors="replace"))
+        results.collect(connection, cluster, verb, args, captured.getvalue().decode(errors="replace"))
     elif verb == "export" and status == 1 and captured.getvalue():
         print(f"retorta: The export failed: {json.loads(captured.getvalue())['cause']}", file=sys.stderr)
     elif verb in (None, "resume") and status == 0 and not (args.wait or getattr(args, "dry_run", False)):

@@ -142,7 +142,7 @@ def _rename(word: str, renamed: dict[str, dict[str, str]], *, is_sweep: bool) ->
 def _walk(path: Path, *, is_named: bool = False) -> Iterator[Path]:
     if path.is_file():
         yield path
-    for folder, subfolders, names in os.walk(path):
+    for folder, subfolders, names in os.walk(path, followlinks=is_named):
         if _MARKS_OF_OTHER_FOLDERS & {*subfolders, *names} and not (is_named and Path(folder) == path):
             subfolders.clear()
             continue

@@ -4,28 +4,30 @@ import argparse
 import json
 from pathlib import Path, PurePosixPath
 
+from launcher import files
 from launcher.commands.reporting import print_json
+from launcher.config.site import Cluster
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection
 from launcher.remote.transfer import bring
 
 VERBS = ("report", "export", "init")
+_HINTS = ("# login:", "# gate:")
 
 
 def words_for(verb: str, args: argparse.Namespace) -> list[str]:
     """`--to` is a place on this machine, and is checked before anything connects."""
     if verb == "init":
         _check_free(verb, args, _cluster_file(args))
-        return [args.name, "--force"]
+        return [args.name, *["--force"] * args.force]
     if args.to and not (verb == "report" and Path(args.to).expanduser().is_dir()):
         _check_free(verb, args, Path(args.to).expanduser())
     return [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
 
 
-def collect(connection: Connection, verb: str, args: argparse.Namespace, output: str) -> None:
+def collect(connection: Connection, cluster: Cluster, verb: str, args: argparse.Namespace, output: str) -> None:
     if verb == "init":
-        bring(connection, str(_cluster_file(args)), _cluster_file(args))
-        print(f"Wrote {_cluster_file(args).absolute()}: fill in its login and gate.")
+        _collect_cluster_file(connection, cluster, _cluster_file(args))
         return
     result = json.loads(output.splitlines()[-1])
     holder, key = (result, "path") if verb == "report" else (result["metrics"], "exported")
@@ -37,6 +39,16 @@ def collect(connection: Connection, verb: str, args: argparse.Namespace, output:
     bring(connection, holder[key], target)
     holder[key] = str(target)
     print_json(result) if args.json else print(f"Wrote {target}")
+
+
+def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) -> None:
+    bring(connection, str(path), path)
+    with connection.call("discard", str(path)) as call:  # from now on, this machine's is the one that counts
+        call.finish()
+    lines = [line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith(_HINTS)]
+    lines += [f"{key}: {value}" for key in ("login", "gate", "user") if (value := getattr(cluster, key))]
+    files.write_text(path, "\n".join(lines) + "\n")
+    print(f"Wrote {path.absolute()}")
 
 
 def _cluster_file(args: argparse.Namespace) -> Path:

@@ -94,3 +94,5 @@ forget() {
 } 2>/dev/null
 
 pack() { tar -c --dereference --hard-dereference -C "$(dirname -- "$1")" -- "$(basename -- "$1")"; }
+
+discard() { rm -f -- "$1"; }

@@ -21,9 +21,17 @@ Record = dict[str, dict[str, Any]]
 """By a file's name there: its `stamp` (size and whole seconds), `exact` time, and the `origin` and `source` here."""
 
 
-def send(connection: Connection, wanted: dict[str, Path]) -> str:
-    """Make the files there what they are here. The answer changes whenever one of them does."""
+def send(connection: Connection, wanted: dict[str, Path], *, refresh: bool = False) -> str:
+    """Make the files there what they are here. The answer changes whenever one of them does.
+
+    With `refresh`, that goes for all that earlier commands have sent too.
+    """
     origin = f"{socket.gethostname()}:{Path.cwd()}"
+    if refresh:
+        earlier = {
+            name: Path(s["source"]) for name, s in _inventory(connection, [])[0].items() if s["origin"] == origin
+        }
+        wanted = {name: path for name, path in earlier.items() if path.is_file()} | wanted
     now: Record = {}
     for name, path in wanted.items():
         stat = path.stat()

@@ -101,12 +101,14 @@ def test_from_an_empty_home_to_a_model_directly_and_through_two_hops(newcomer, f
     said = newcomer(*on_the_cpu(commands[2]), f"env.conda={sites_own}", "name=other", expect=2)
     assert "lacks packages" in said.stderr
 
-    # sshd takes a user's shell from the password file, so the servers see one of their own.
-    (folder / "passwd").write_text(f"root:x:0:0:::\n{USER.pw_name}:x:{USER.pw_uid}:{USER.pw_gid}::{home}:/bin/bash\n")
+    # sshd needs an account with a shell and a home, so the servers see a password file of their own.
+    (folder / "passwd").write_text(f"root:x:0:0:::\nnewcomer:x:{USER.pw_uid}:{USER.pw_gid}::{home}:/bin/bash\n")
     wrapper = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /etc/passwd && exec "$@"', folder / "passwd"]
     carbono = yaml.safe_load((ROOT / "conf/cluster/carbono.yaml").read_text())
     names = carbono["gate"], carbono["login"]
-    with two_hops(folder / "ssh", *names, newcomer.environment, USER.pw_name, [*wrapper, *AS_USER]) as hops:
+    with two_hops(
+        folder / "ssh", *names, newcomer.environment, ("newcomer", USER.pw_uid), [*wrapper, *AS_USER]
+    ) as hops:
         retorta.environment["PATH"] = hops.path_with_ssh()
         retorta.write(
             "perguntas.csv", "prompt,response\n" + "".join(f"Quanto é {n} mais um?,{n + 1}\n" for n in range(24))

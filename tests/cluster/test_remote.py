@@ -107,6 +107,11 @@ def test_each_point_of_a_sweep_and_a_script_get_their_files(laptop):
     )
 
 
+def test_init_describes_the_cluster_in_a_file_here(laptop):
+    laptop("init", "new", "--remote", "cluster.login=login.test", "cluster.gate=gate.test")
+    assert "metano,etileno on new" in laptop("+cluster=new", "job=gpucheck", "--dry-run", "--remote").stdout
+
+
 def test_an_edit_on_the_cluster_is_not_overwritten(laptop):
     laptop(*THERE, "job=read", "--dry-run")
     (laptop.there / "jobs/read.py").write_text("# mended there")

@@ -41,7 +41,7 @@ def _free_port():
 def two_hops(folder, gate, login, variables, user=None, wrapper=()):
     """`gate` and `login` are the names that the client's config leads there. It leads every other name to loopback.
 
-    `variables` are those of a session, with its HOME. The servers run under `wrapper`, as `user`.
+    `variables` are those of a session, with its HOME. The servers run under `wrapper`, as `user`: a name and an id.
     """
     if not (sshd := shutil.which("sshd", path="/usr/sbin:/usr/bin")) or not shutil.which("ssh"):
         missing("OpenSSH is not installed: `sudo apt-get install openssh-client openssh-server` gets it")
@@ -61,12 +61,12 @@ def two_hops(folder, gate, login, variables, user=None, wrapper=()):
             f"PidFile none\nStrictModes no\nPermitUserRC no\nAuthenticationMethods publickey\n{settings[name]}\n"
         )
         if user:
-            shutil.chown(folder / f"{name}.key", user)
+            shutil.chown(folder / f"{name}.key", user[1])
         with (folder / "known_hosts").open("a") as known:
             known.write(f"[127.0.0.1]:{port} {(folder / f'{name}.key.pub').read_text()}")
     (folder / "config").write_text(
         f"Host {gate}\n  Port {ports['gate']}\nHost {login}\n  Port {ports['login']}\n"
-        f"Host *\n  HostName 127.0.0.1\n  Port {ports['gate']}\n  User {user or getpass.getuser()}\n  BatchMode yes\n"
+        f"Host *\n  HostName 127.0.0.1\n  Port {ports['gate']}\n  User {user[0] if user else getpass.getuser()}\n  BatchMode yes\n"
         f"  IdentityFile {folder}/user.key\n  IdentitiesOnly yes\n  IdentityAgent none\n"
         f"  UserKnownHostsFile {folder}/known_hosts\n  StrictHostKeyChecking yes\n  UpdateHostKeys no\n"
     )
