@@ -36,7 +36,7 @@ def check(preflight: Preflight) -> None:
     limit, runs_dir = parse_mib(settings.max_code) * 2**20, Path(preflight.config.runs_dir)
     folder = preflight.once(survey, Path.cwd(), settings.command, settings.include, settings.exclude, runs_dir, limit)
     preflight.copies, preflight.links = folder.copies, folder.links
-    preflight.config.job["command"] = with_frozen_paths(settings.command, folder)
+    preflight.config.job["command"] = with_frozen_paths(settings.command, folder, runs_dir)
     preflight.notes.append(
         f"The program starts in its run's work/, with copies of {len(folder.copies)} file(s) of code "
         f"and links to the rest of {folder.root}."

@@ -91,18 +91,18 @@ def _check_script(script: Path, *, is_for_this_python: bool) -> None:
             raise RequestError(f"{script}, line {error.lineno}: {error.msg}; mend that line.") from None
 
 
-def with_frozen_paths(command: list[str], folder: Folder) -> list[str]:
-    """The program starts in the frozen folder, so paths of code must lead there, and `..` must not."""
+def with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> list[str]:
+    """The program starts in the frozen folder, so paths of code must lead there, and `..` or `runs/NAME` must not."""
     frozen = {source: name for name, source in folder.copies.items()}
     words = []
     for word in command:
         option, value = split_option(word)
-        if value.startswith(("/", "../")) or value == "..":
-            path = Path(os.path.normpath(folder.root / value))
-            if path in frozen:
-                value = f"./{frozen[path]}"
-            elif value.startswith(".."):
-                value = str(path) + "/" * value.endswith("/")
+        path = Path(os.path.normpath(folder.root / value))
+        is_of_a_run = "/" in value and os.path.exists(path) and runs_dir in path.resolve().parents  # noqa: PTH110
+        if value.startswith(("/", "../")) and path in frozen:
+            value = f"./{frozen[path]}"
+        elif value.partition("/")[0] == ".." or is_of_a_run:
+            value = str(path) + "/" * value.endswith("/")
         words.append(option + value)
     return words
 

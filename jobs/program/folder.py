@@ -71,7 +71,8 @@ def link_new_data(root: Path, work: Path) -> None:
     """Data may have appeared since submission: made by a parent, or put there before the run is resumed."""
     for entry in _list(root):
         mirrored = work / entry.name
-        if _is_clutter(entry.name) or _SOURCE.fullmatch(entry.name) or mirrored.is_symlink():
+        is_loop = entry.is_dir() and work.is_relative_to(Path(entry.path).resolve())
+        if _is_clutter(entry.name) or _SOURCE.fullmatch(entry.name) or mirrored.is_symlink() or is_loop:
             continue
         if not mirrored.exists():
             with contextlib.suppress(FileExistsError):  # another rank was first
@@ -103,8 +104,8 @@ class _Walker:
         holds_code = is_top or any(_SOURCE.fullmatch(entry.name) for entry in entries)
         for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
             name = prefix + entry.name
-            if _is_clutter(entry.name):
-                continue
+            if _is_clutter(entry.name) or (entry.is_dir() and Path(entry.path).resolve() == self.runs_dir):
+                continue  # a link to the runs would be a loop
             if is_top:
                 self._patience = _MOST_ENTRIES
             if entry.is_file() and self._is_code(entry, name, is_beside_code=holds_code):
@@ -156,7 +157,7 @@ class _Walker:
     def _may_hold_code(self, entry: os.DirEntry[str], name: str) -> bool:
         if not entry.is_dir(follow_symlinks=False) or self.is_excluded(name, entry.name):
             return False
-        is_other = entry.name.startswith(".") or entry.name in _NEVER_CODE or Path(entry.path) == self.runs_dir
+        is_other = entry.name.startswith(".") or entry.name in _NEVER_CODE
         is_wanted = any(pattern.startswith(f"{name}/") for pattern in self.include)
         return is_wanted or (not is_other and self._patience > 0)
 

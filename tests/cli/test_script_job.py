@@ -57,6 +57,8 @@ def test_code_is_copied_and_data_is_linked(retorta):
     assert (work(retorta) / "out.txt").read_text() == "olá"
     assert not (retorta.folder / "out.txt").exists()
     assert retorta.events("a", "command")[0]["command"][1] == "./train.py"
+    assert "olá" in retorta(*SCRIPT, "name=b", "--", "cat", "runs/a/work/out.txt").stdout
+    assert not (work(retorta, "b") / "runs").exists()
 
 
 def test_a_script_outside_the_folder_is_frozen_with_its_neighbours(retorta):
