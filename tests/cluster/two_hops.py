@@ -64,9 +64,10 @@ def two_hops(folder, gate, login, variables, user=None, wrapper=()):
             shutil.chown(folder / f"{name}.key", user[1])
         with (folder / "known_hosts").open("a") as known:
             known.write(f"[127.0.0.1]:{port} {(folder / f'{name}.key.pub').read_text()}")
+    account = user[0] if user else getpass.getuser()
     (folder / "config").write_text(
         f"Host {gate}\n  Port {ports['gate']}\nHost {login}\n  Port {ports['login']}\n"
-        f"Host *\n  HostName 127.0.0.1\n  Port {ports['gate']}\n  User {user[0] if user else getpass.getuser()}\n  BatchMode yes\n"
+        f"Host *\n  HostName 127.0.0.1\n  Port {ports['gate']}\n  User {account}\n  BatchMode yes\n"
         f"  IdentityFile {folder}/user.key\n  IdentitiesOnly yes\n  IdentityAgent none\n"
         f"  UserKnownHostsFile {folder}/known_hosts\n  StrictHostKeyChecking yes\n  UpdateHostKeys no\n"
     )
