@@ -44,6 +44,11 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
             return
         if len(words) == 1:
             yield from (choice for action in actions if not action.option_strings for choice in action.choices or ())
+    if words == ["env"] and "=" not in begun and not begun.startswith("+"):
+        from launcher.commands.env import _ACTIONS
+
+        yield from _ACTIONS
+        return
     if verb in _WITH_RUNS:
         yield from _names(words)
         if begun:
@@ -53,6 +58,9 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
         plus = begun[: len(begun) - len(begun.lstrip("+"))]
         groups = [word for word in words if word.lstrip("+").partition("=")[0] in _GROUPS and "=" in word]
         groups = [*groups, "job=export"] if verb == "export" else groups
+        if plus and (named := [f"{plus}{group}=" for group in _GROUPS if group.startswith(begun.removeprefix(plus))]):
+            yield from named  # a plus is written for a group, and its keys would be in the way
+            return
         yield from (plus + word for word in _settings(begun.removeprefix(plus), groups, words))
 
 

@@ -46,6 +46,8 @@ def main(args: argparse.Namespace) -> int:
         source = histories[0] if len(histories) == 1 else _best_of(histories, args.by)
         if source.status.state in ("failed", "cancelled"):
             raise RequestError(f"{source.name} has no result, as it is {source.status.state}: resume it first.")
+        if source.status.state == "completed" and not source.run.model_dir.is_dir():
+            raise RequestError(f"{source.name} saved no model/, so there is nothing to export: name another run.")
         target = Path(args.to or Path("exports", source.name)).expanduser().absolute()
         request = ["job=export", f"job.model=run:{source.run.path}", f"job.to={target}", f"runs_dir={runs_dir}"]
         request.append(f"name=export-{source.name[:_LONGEST_NAME]}")

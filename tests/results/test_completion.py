@@ -15,7 +15,7 @@ SHELLS = {"bash": ("--norc --noprofile", ""), "zsh": ("-f", "autoload -U compini
 # What is typed, with a tab at each |, and the words that the command then gets.
 TYPED = {
     "compa|stu|": ["compare", "students"],
-    "+cluster=carb|job=disti|job.tempe|2 --dry|": ["+cluster=carbono", "job=distill", "job.temperature=2", "--dry-run"],
+    "+cl|carb|job=disti|job.tempe|2 --dry|": ["+cluster=carbono", "job=distill", "job.temperature=2", "--dry-run"],
     "job=distill job.teacher=run:stu|job.loss=kl,rev|": [
         "job=distill",
         "job.teacher=run:students",
@@ -66,6 +66,7 @@ def test_tab_completes(retorta, score, shell):
         ("job=score --cfg ", ["job"]),
         ("job=score after=", ["after=grid"]),
         ("export grid job.precision=b", ["job.precision=bf16"]),
+        ("env c", ["check", "create"]),
         ("status g", ["grid"]),
     ],
 )

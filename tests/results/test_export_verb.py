@@ -6,6 +6,8 @@ import pytest
 def test_what_cannot_be_exported_is_refused(retorta, score):
     score("own")
     score("broken", "job.end=badly")
+    score("quiet", "job.end=quietly")
+    assert "saved no model/" in retorta.refuses("export", "quiet")
     assert "Name the run" in retorta.refuses("export")
     assert "resume it first" in retorta.refuses("export", "broken")
     assert "Hugging Face's format" in retorta.refuses("export", "own")
