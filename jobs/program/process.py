@@ -2,8 +2,10 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import os
+import re
 import resource
 import shlex
 import signal
@@ -22,6 +24,8 @@ from launcher.api import Job, JobError, Stopped
 _POLL_S = 0.2
 _LOOK_FOR_SAVES_S = 5.0
 _PR_SET_CHILD_SUBREAPER = 36
+# A program writes these even when it gets nowhere.
+_LOGS = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|core(\.\d+)?|logs?(\.txt)?|wandb|mlruns|__pycache__")
 _RESERVED_EXIT = 74  # the supervisor takes it for a full disk
 
 
@@ -141,8 +145,8 @@ class _Saves:
     def _newest_file(self) -> int:
         newest = 0
         for parent, folders, names in (found for folder in self._folders for found in os.walk(folder)):
-            folders[:] = [name for name in folders if name != "__pycache__"]
-            for name in names:
+            folders[:] = [name for name in folders if not _LOGS.fullmatch(name)]
+            for name in itertools.filterfalse(_LOGS.fullmatch, names):
                 with contextlib.suppress(OSError):
                     newest = max(newest, Path(parent, name).lstat().st_mtime_ns)
         return newest

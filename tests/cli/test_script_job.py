@@ -124,7 +124,7 @@ def test_a_killed_program_is_restarted_as_long_as_it_saves_if_it_can_resume(reto
     settings = *SCRIPT, "job.resumable=true", "recovery.retries=2"
     retorta(*settings, "name=a", "--", "sh", "-c", line)
     assert len(retorta.status("a")["attempts"]) == 4
-    retorta(*settings, "name=b", "--", "sh", "-c", "kill -9 $$", expect=1)
+    retorta(*settings, "name=b", "--", "sh", "-c", "date >> train.log; kill -9 $$", expect=1)
     assert len(retorta.status("b")["attempts"]) == 2
 
 
