@@ -41,9 +41,8 @@ def run(job: Job) -> None:
         # A classifier that is trained further keeps its classes, and their order.
         labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
         dtype = stages.settle_precision(job, files)
-        model = stages.load_trainable(
-            job, files, dtype, labels, shards=stages.settle_sharding(job, splits, dtype, files)
-        )
+        shards = stages.settle_sharding(job, splits, dtype, files)
+        model = stages.load_trainable(job, files, dtype, labels, shards=shards)
 
         limit = stages.tune_memory(job, model, stages.longest_example(job, model, splits), distils=False)
         refit = stages.Refit(job, model, splits, limit)

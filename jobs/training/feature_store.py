@@ -29,8 +29,7 @@ class FeatureStore:
 
     def starts(self) -> set[int]:
         """Of the shards on disk. Listing them also makes NFS forget that another node's shard was missing."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        found = {int(path.name) * SHARD_EXAMPLES for path in self.folder.iterdir() if path.name.isdigit()}
+        found = {int(path.name) * SHARD_EXAMPLES for path in self.folder.glob("*") if path.name.isdigit()}
         return {start for start in found if self._file(start).is_file()}
 
     def write_shard(self, start: int, features: dict[int, Tensor]) -> None:

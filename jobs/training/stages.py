@@ -41,7 +41,6 @@ __all__ = [
     "settle_sharding",
     "train_and_evaluate",
     "tune_memory",
-    "use_allocation",
 ]
 
 
