@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from jobs.data.encoding import load_tokenizer
+from jobs.memory.allocator import keep_tensors_off_the_heap
 from jobs.memory.readings import free_caches
 from jobs.models.embeddings import NewRows
 from jobs.models.layers import compile_layers, keep_layers
@@ -118,6 +119,8 @@ def bitsandbytes_error() -> str | None:
 
 def _load_sharded(job: Job, load: Callable[[str], Any], dtype: torch.dtype) -> Any:
     """A node's ranks load one after the other, so that its memory holds one whole model at most."""
+    if job.device == "cpu":
+        keep_tensors_off_the_heap()
     mesh = sharding.make_mesh(job.device)
     with ranks.in_order(job.local_rank, max(ranks.gather(job.local_rank)) + 1):
         weights = load("cpu")

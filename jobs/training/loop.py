@@ -40,7 +40,8 @@ class Trainer:
         self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
         course.resume_at(self.position.step)
-        if job.device == "cpu" and job.memory().free > _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size():
+        ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size()
+        if job.device == "cpu" and not network.is_sharded and job.memory().free > ample:
             keep_freed_memory()
 
     def train(self) -> None:
