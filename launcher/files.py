@@ -23,11 +23,19 @@ def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
     try:
         draft.write_text(text, encoding="utf-8")
         if exclusive:
-            os.link(draft, path)
+            _link_once(draft, path)
         else:
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _link_once(source: Path, path: Path) -> None:
+    try:
+        os.link(source, path)
+    except FileExistsError:
+        if source.stat().st_nlink != 2:  # NFS may repeat a call whose answer was lost, and meet its own link
+            raise
 
 
 def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:

@@ -21,6 +21,8 @@ class OwnJob:
     is_running: bool = True
     was_requeued: bool = False
     is_preempted: bool = False
+    timed_out: bool = False
+    is_held: bool = False
     excluded: str = ""
 
 
@@ -46,6 +48,8 @@ def describe(job_id: str) -> OwnJob | None:
         is_running=fields["JobState"] in ("RUNNING", "SUSPENDED") and not was_requeued,
         was_requeued=was_requeued,
         is_preempted=fields.get("PreemptTime", "None") != "None",
+        timed_out=fields.get("Reason") == "TimeLimit",
+        is_held=fields.get("Priority") == "0",
         excluded=fields.get("ExcNodeList", "").replace("(null)", ""),
     )
 
@@ -83,7 +87,7 @@ def requeue(job_id: str, change: Change) -> None:
 
 def drop_if_held(job_id: str) -> None:
     """For a job whose change was refused halfway, and which would wait for ever."""
-    if _fields(job_id).get("Priority") == "0":
+    if (job := describe(job_id)) and job.is_held:
         call("scancel", job_id)
 
 

@@ -62,6 +62,14 @@ def _close_lost(run: RunFolder, attempt: Attempt) -> None:
     _write_end(run, attempt)
 
 
+def was_cancelled(run: RunFolder, attempt: Attempt) -> bool:
+    """By `retorta cancel`, whose signal may have come too early or too late to be heard."""
+    submission = run.submission()
+    if attempt.slurm_job_id is None and attempt.number != submission.attempts_before + 1:
+        return False
+    return submission.cancelled and submission.slurm_job_id == attempt.slurm_job_id
+
+
 def since_started_by_hand(run: RunFolder) -> list[Attempt]:
     """The attempts that recovery answers for. Whoever continues a stopped run gives it a clean slate."""
     attempts = run.attempts()[run.submission().attempts_before :]

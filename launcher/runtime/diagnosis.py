@@ -52,6 +52,7 @@ class Evidence:
     world_size: int = 1
     terminated: bool = False  # the supervisor was told to end
     warned: bool = False
+    stop_requested: bool = False  # by either of those, or by a signal to a rank
     silent_for: str | None = None  # set if it was killed as hung
     kernel_killed_for_memory: bool = False
     job: OwnJob | None = None  # Slurm's word on the job afterwards, if it answers
@@ -61,7 +62,10 @@ class Evidence:
 def diagnose(evidence: Evidence) -> Ending:
     """What came from outside first, since it brings errors of its own; then the ranks' own word."""
     ends = [report.end for report in evidence.reports]
-    if ends == ["completed"] * evidence.world_size or (evidence.exit_code == 0 and set(ends) <= {"completed", None}):
+    # A rank may leave without a word, or its last word may be late on a network file system.
+    left_quietly = evidence.exit_code == 0 and set(ends) <= {"completed", None}
+    is_done = left_quietly and ("completed" in ends or not evidence.stop_requested)
+    if is_done or ends == ["completed"] * evidence.world_size:
         return Ending(None)
     if evidence.on_slurm and (ending := _ended_by_slurm(evidence)):
         return ending
@@ -84,6 +88,8 @@ def _ended_by_slurm(evidence: Evidence) -> Ending | None:
         return None
     if notice := _notice(evidence.log):
         return notice
+    if job and job.timed_out:
+        return _NOTICES["TIME LIMIT"]
     return _PREEMPTED if job and job.is_preempted else Ending("slurm", "Slurm ended the job.")
 
 
@@ -101,6 +107,8 @@ def _raised(evidence: Evidence) -> Ending | None:
 
 def _stopped(evidence: Evidence) -> Ending:
     """The ranks saved and left, and the job still stands."""
+    if not evidence.stop_requested:
+        return Ending("error", "The job raised Stopped though no stop was requested: return from `run` to end early.")
     if not evidence.on_slurm:
         return Ending("cancel", "It was asked to stop.")
     if evidence.job and evidence.job.is_preempted:

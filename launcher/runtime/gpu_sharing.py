@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launcher import files
 from launcher.config.schema import Config
+from launcher.errors import Stopped
 from launcher.node.gpu_check import GpuCheck, check_gpus, number_gpus_as_slurm_does
 from launcher.runs.folder import RunFolder
 from launcher.runtime.log import log
@@ -28,6 +29,15 @@ def check_node(run: RunFolder, attempt: int, config: Config, rank: Rank) -> GpuC
     if rank.number == 0:
         run.append_event("gpu_check", attempt=attempt, **check.details)
     return check
+
+
+def wait_for_all_nodes(run: RunFolder, attempt: int, rank: Rank) -> None:
+    """Until all have passed, for a job that may begin only once. If one fails, this rank is ended with it."""
+    nodes = rank.world_size // rank.local_world_size
+    while sum(not files.read_json(file)["problem"] for file in run.ranks_dir(attempt).glob("gpus-*.json")) < nodes:
+        if run.stop_file.exists():
+            raise Stopped
+        time.sleep(_POLL_S)
 
 
 def relay_checks(run: RunFolder, attempt: int, relayed: set[Path]) -> None:

@@ -3,10 +3,10 @@
 import re
 
 from launcher import files
-from launcher.backends import own_job
+from launcher.backends import own_job, slurm
 from launcher.config.units import format_mib
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runtime.attempts import record_end
+from launcher.runtime.attempts import record_end, was_cancelled
 from launcher.runtime.log import log
 from launcher.runtime.recovery import Decision
 
@@ -18,8 +18,13 @@ def requeue(run: RunFolder, attempt: Attempt, change: own_job.Change) -> None:
         _store_memory(run, format_mib(change.mib))
     try:
         own_job.requeue(job_id, change if attempt.remedy in ("more_memory", "avoid_node") else own_job.Change())
+        if was_cancelled(run, attempt):  # meanwhile, and a requeue brings even a cancelled job back
+            slurm.call("scancel", job_id)
         return
     except own_job.Refused as refusal:
+        job = own_job.describe(job_id)
+        if (job and job.was_requeued and not job.is_held) or was_cancelled(run, attempt):
+            return  # Slurm, or the user, was quicker
         log("requeue", f"Slurm refused ({refusal}), so a new job takes over")
     try:
         attempt.successor = own_job.submit_successor(run.script_file, change)

@@ -17,7 +17,7 @@ from launcher.config.units import parse_mib
 from launcher.node import allocation
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runtime import recovery
-from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand
+from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand, was_cancelled
 from launcher.runtime.diagnosis import DISK_FULL, Ending, Evidence, diagnose, diagnose_error, is_disk_full
 from launcher.runtime.log import start_log
 from launcher.runtime.recovery import Decision, Situation
@@ -39,6 +39,9 @@ def supervise(run: RunFolder) -> int:
         signals = signals or Signals(run)
         if signals.terminated or signals.warned:
             run.stop_file.touch()
+        if was_cancelled(run, attempt):
+            record_end(run, attempt, Decision("cancelled", "It was asked to stop."))
+            return 1
         if len(lost := recovery.without_progress(since_started_by_hand(run)[:-1])) >= config.recovery.retries:
             cause = f"{lost[-1].cause} {len(lost)} attempts in a row saved no progress."
             record_end(run, attempt, Decision("failed", cause))
@@ -59,8 +62,8 @@ def supervise(run: RunFolder) -> int:
             mib = situation.more_mib if decision.remedy == "more_memory" else None
             requeue(run, attempt, own_job.Change(mib, _excluded(evidence, ending)))
         if decision.outcome != "retried":
-            return 0 if decision.outcome == "completed" else 1
-    return 0
+            break
+    return 0 if run.attempts()[-1].outcome == "completed" else 1
 
 
 def _assess(config: Config, attempts: Sequence[Attempt], evidence: Evidence, ending: Ending) -> Situation:
@@ -83,6 +86,8 @@ def _assess(config: Config, attempts: Sequence[Attempt], evidence: Evidence, end
 
 
 def _more_memory(config: Config, attempts: Sequence[Attempt]) -> int | None:
+    if not config.cluster.mem_flag:
+        return None
     mib = (allocation.memory_bytes(os.environ) or 0) // 2**20
     if config.recovery.max_mem != "auto":
         ceiling = parse_mib(config.recovery.max_mem)

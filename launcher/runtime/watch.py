@@ -45,6 +45,7 @@ def run_attempt(run: RunFolder, config: Config, attempt: Attempt, signals: Signa
         world_size=config.world_size,
         terminated=signals.terminated,
         warned=signals.warned,
+        stop_requested=signals.terminated or signals.warned or run.stop_file.exists(),
         silent_for=config.recovery.hang_after if hung else None,
         kernel_killed_for_memory=job_id is None and _kernel_memory_kills() > kills_before,
         job=own_job.describe(job_id) if job_id and not all_completed else None,

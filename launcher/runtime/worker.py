@@ -13,13 +13,14 @@ import sys
 import threading
 import traceback
 from pathlib import Path
+from types import ModuleType
 
 from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
 from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
 from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
-from launcher.runtime.gpu_sharing import check_node
+from launcher.runtime.gpu_sharing import check_node, wait_for_all_nodes
 from launcher.runtime.job import Job
 from launcher.runtime.log import start_log
 from launcher.runtime.pulse import Pulse
@@ -48,12 +49,14 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             check = check_node(run, attempt, config, rank)
             if check.problem:
                 raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
+            if not config.job["resumable"]:
+                wait_for_all_nodes(run, attempt, rank)
             job.device, pulse.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
             pulse.update(device=job.device)
             module = code.load()
             job.settings = build_settings(module, config.job)
             check_in_job(job, module)
-            module.run(job)
+            _run(module, job)
     except Stopped:
         pulse.update(end="stopped")
         raise
@@ -66,6 +69,16 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             job.event("error", cause=ending.cause)
         raise
     pulse.update(end="completed")
+
+
+def _run(module: ModuleType, job: Job) -> None:
+    try:
+        module.run(job)
+    except SystemExit as leaving:
+        if leaving.code:
+            raise
+        if job.stop_requested:  # code that has saved commonly exits with 0
+            raise Stopped from None
 
 
 def _package_versions() -> dict[str, str]:

@@ -116,3 +116,13 @@ def test_ctrl_z_pauses_the_ranks_too(retorta):
     wait_until(lambda: worker.status() == supervisor.status() == psutil.STATUS_STOPPED)
     os.killpg(process.pid, signal.SIGCONT)
     assert process.wait(60) == 0
+
+
+@pytest.mark.parametrize("leave", ["sys.exit(0)", "os._exit(0)"])
+def test_a_job_that_exits_with_0_when_asked_to_stop_has_not_completed(retorta, leave):
+    body = f"job.event('step', step=1)\n    while not job.stop_requested: time.sleep(0.05)\n    {leave}"
+    retorta.add_job(code=f"import os, sys, time\ndef run(job):\n    {body}\n")
+    process = retorta.start(*OWN)
+    wait_until(lambda: retorta.events("a", "step"))
+    retorta("cancel", "a")
+    assert (process.wait(60), attempts(retorta, "outcome")) == (1, ["cancelled"])

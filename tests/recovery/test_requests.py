@@ -171,7 +171,9 @@ def test_a_bad_node_is_left_and_avoided_for_a_day(cluster, gpus):
 
 def test_a_bad_node_with_no_other_ends_the_run_rather_than_leave_it_pending(cluster, gpus):
     gpus("metano2")
-    printed = cluster(*OWN, "device=auto", "partition=metano", "nodes=2", "--wait", expect=1).stdout
+    printed = cluster(*OWN, "device=auto", "partition=metano", "nodes=2", "job.resumable=false", "--wait", expect=1)
+    printed = printed.stdout
+    assert not list(cluster.folder.glob("runs/a/rank-*"))  # nor did it begin on the sound node
     assert "On rank 1 (metano2)" in printed
     assert "No other node can take the job" in printed
 

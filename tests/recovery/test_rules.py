@@ -23,9 +23,13 @@ MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
 @pytest.mark.parametrize(
     ("evidence", "fault", "said"),
     [
-        (Evidence(0, True, STOPPED, warned=True, job=STANDING), "time_limit", "near"),
-        (Evidence(0, True, STOPPED, warned=True, job=OwnJob(is_preempted=True)), "preemption", "preempted"),
-        (Evidence(0, True, STOPPED, job=STANDING), "preemption", "signal"),
+        (Evidence(0, True, STOPPED, stop_requested=True, warned=True, job=STANDING), "time_limit", "near"),
+        (
+            Evidence(0, True, STOPPED, stop_requested=True, warned=True, job=OwnJob(is_preempted=True)),
+            "preemption",
+            "preempted",
+        ),
+        (Evidence(0, True, STOPPED, stop_requested=True, job=STANDING), "preemption", "signal"),
         (Evidence(0, True, STOPPED, job=ENDING, log=NOTICE.format("")), "cancel", "cancelled"),
         (Evidence(0, True, STOPPED, job=ENDING, log=NOTICE.format(" DUE to SIGNAL Terminated")), "cancel", "cancelled"),
         (Evidence(137, True, terminated=True, log=NOTICE.format(" DUE TO PREEMPTION")), "preemption", "preempted"),
@@ -46,6 +50,8 @@ MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
         (Evidence(143, True, log=TASK.format(1, "Killed") + TASK.format(0, "Terminated")), "killed", "SIGKILL"),
         (Evidence(137, True, log=TASK.format(1, "Exited with exit code 3") + TASK.format(0, "Killed")), "error", "3"),
         (Evidence(137, True, log=TASK.format(1, "Aborted (core dumped)")), "error", "SIGABRT"),
+        (Evidence(0, True, STOPPED, job=STANDING), "error", "no stop was requested"),
+        (Evidence(0, True, stop_requested=True, job=OwnJob(is_running=False, timed_out=True)), "time_limit", "reached"),
         (Evidence(74, True), "error", "disk or quota"),
     ],
 )
