@@ -3,7 +3,7 @@
     python -m benchmarks DATA WORK [NAME ...]
 
 DATA holds `gsm8k/` and `portuguese/`, each with train.jsonl and test.jsonl; docs/benchmarks.md says what they are.
-WORK is a folder for the runs. `launching` and `chaos` start a Slurm of their own, and `chaos` needs root.
+WORK is a folder for the runs. `launching`, `submitting` and `chaos` start a Slurm of their own, and `chaos` needs root.
 """
 
 import argparse
@@ -19,12 +19,14 @@ def commands(data: Path, work: Path) -> dict[str, list[object]]:
     quickly = "train.precision=bf16", "cpus=1"
     return {
         "launching": ["launching"],
+        "submitting": ["submitting", "--data", data / "portuguese/train.jsonl"],
         "chaos": ["chaos", "tiny", work / f"chaos-{time.time():.0f}"],
         "speed": ["speed", data / "gsm8k/train.jsonl"],
         "learning": ["learning", data / "gsm8k", work / "learning", *quickly],
         "vocabulary": ["vocabulary", data],
         "refit": ["refit", data / "portuguese", work / "refit", *quickly],
         "preparing": ["preparing", data / "gsm8k/train.jsonl"],
+        "ranks": ["ranks"],
         "memory-measured": ["memory", "measured"],
         "memory-traced": ["memory", "traced"],
     }

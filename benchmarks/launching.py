@@ -64,8 +64,7 @@ def _compare(ours: Path, peer: Path, repeats: int) -> None:
 
 def _many_runs(folder: Path) -> None:
     subprocess.run(["scontrol", "update", "PartitionName=grafeno", "State=DOWN"], check=True)  # so they all wait
-    sweeps = [f"{_OURS} runs_dir=many -m seed=range({start},{start + 50}) -- true" for start in range(0, _RUNS, 50)]
-    print(f"{'submitting a sweep of 50':36}{statistics.median(_seconds(folder, words) for words in sweeps):6.2f}")
+    _seconds(folder, f"{_OURS} runs_dir=many -m seed=range({_RUNS}) -- true")
     status = statistics.median(_seconds(folder, "-m launcher status runs_dir=many") for _ in range(3))
     print(f"{f'status of {_RUNS} pending runs':36}{status:6.2f}")
 

@@ -22,8 +22,8 @@ from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
 from launcher.runs import folder
 from launcher.runs.status import Status, read_status
+from launcher.runs.watching import watch
 from launcher.submission import sweeps
-from launcher.submission.watching import watch
 
 _ENTRY = """\
 import sys

@@ -10,14 +10,13 @@ from typing import Any, TextIO
 
 from launcher import files
 from launcher.runs.folder import RunFolder
-from launcher.runs.state import read_record
-from launcher.runs.status import Status, read_status
-
-_TICK_S = 0.2
-_FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
+from launcher.runs.status import Status
+from launcher.runs.watching import watch
 
 
-def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, out: TextIO | None = None) -> None:
+def follow(
+    run: RunFolder, has_ended: Callable[[], bool], start: int = 0, out: TextIO | None = None, pause_s: float = 0.1
+) -> None:
     """Print the log from byte `start` until `has_ended()`."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     unfinished_line = ""
@@ -36,24 +35,20 @@ def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, out: T
             show(lines, files.read_json(run.progress_file))
             if ended:
                 return
-            time.sleep(_TICK_S)
+            time.sleep(pause_s)
 
 
 def wait_for(run: RunFolder, start: int = 0, out: TextIO | None = None) -> Status:
-    """Follow a run that this process did not start. Slurm is asked ever more rarely while nothing changes."""
-    status, record = read_status(run), read_record(run)
-    gap, asked = _FIRST_QUERY_S, time.monotonic()
+    """Follow a run that this process did not start."""
+    ticks, status = watch([run]), None
 
     def has_ended() -> bool:
-        nonlocal status, record, gap, asked
-        latest = read_record(run)
-        if latest != record or time.monotonic() - asked >= gap:
-            unchanged_on_slurm = latest == record and latest.slurm_job_id
-            gap = min(gap * 1.5, _LONGEST_QUERY_GAP_S) if unchanged_on_slurm else _FIRST_QUERY_S
-            status, record, asked = read_status(run), latest, time.monotonic()
+        nonlocal status
+        (status,) = next(ticks)
         return not status.is_live
 
-    follow(run, has_ended, start, out)
+    follow(run, has_ended, start, out, pause_s=0)  # the ticks set the pace
+    assert status
     return status
 
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from launcher.errors import JobError, RequestError
 from launcher.runs.folder import Submission
+from launcher.runs.watching import watch
 from launcher.submission.queueing import Ready, describe_parents
-from launcher.submission.watching import watch
 
 
 def take_place(ready: Ready) -> Submission:

@@ -1,4 +1,4 @@
-"""Waiting for several runs, without pressing on Slurm."""
+"""Waiting for runs, without pressing on Slurm."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.state import read_record
 from launcher.runs.status import Status, read_statuses
 
-_TICK_S = 0.3
+_TICK_S = 0.2
 _TICK_PER_RUN_S = 0.01
 _FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
 

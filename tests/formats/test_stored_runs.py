@@ -1,0 +1,37 @@
+"""Run folders that releases wrote must open, and go on, in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file
+
+from launcher.runs.folder import FORMAT_VERSION
+from record import PLACE, text_files
+
+
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
+def stored(request, retorta):
+    shutil.copytree(Path(__file__).with_name(f"format-{request.param}"), retorta.folder, dirs_exist_ok=True)
+    for path in text_files(retorta.folder / "runs"):
+        path.write_text(path.read_text(encoding="utf-8").replace(PLACE, str(retorta.folder)), encoding="utf-8")
+
+
+def test_a_finished_run_opens(retorta):
+    status = retorta.status("finished")
+    assert (status["state"], status["step"]) == ("completed", 8)
+    assert "train.lr" in retorta("show", "finished").stdout
+    assert "model_saved" in retorta("logs", "finished").stdout
+    assert json.loads(retorta("compare", "finished", "--json").stdout)["figures"]["valid_loss"] > 0
+    retorta("report", "finished", "interrupted", "--to", "both.html")
+    assert "It was asked to stop." in (retorta.folder / "both.html").read_text(encoding="utf-8")
+
+
+def test_an_interrupted_run_goes_on_to_the_finished_ones_weights(retorta):
+    stopped_at = retorta.status("interrupted")["step"]
+    retorta("resume", "interrupted", "--refreeze")
+    assert [event["step"] for event in retorta.events("interrupted", "resumed")] == [stopped_at]
+    resumed, finished = map(load_file, retorta.folder.glob("runs/*/model/model.safetensors"))
+    assert resumed.keys() == finished.keys()
+    assert max(abs(resumed[name] - finished[name]).max() for name in finished) < 1e-3
