@@ -40,6 +40,8 @@ def train(tmp_path, monkeypatch, models, labelled):
             defaults.append(labelled)
         config = compose([*defaults, *(word.format_map(models) for word in words)]).config
         request = make_request(config, may_download=True)
+        # Named, or it would find the run with the same settings that it is to be compared with.
+        request.config.name = request.config.name or request.default_name
         if (run := locate(request)).exists():
             update(request.config, run)
         else:
