@@ -132,7 +132,7 @@ def test_a_teacher_counts_and_may_be_what_has_to_shrink(retorta):
 
 def test_nothing_is_refused_on_a_guess(retorta):
     words = *CARBONO, "partition=metano"
-    assert "smaller model" in plan(retorta, *words, model(retorta, LLAMA_70B), expect=2)["refusal"]
+    assert "does not fit" in plan(retorta, *words, model(retorta, LLAMA_70B), expect=2)["refusal"]
     guessed = plan(retorta, *words, model(retorta, LLAMA_70B | {"model_type": "novel"}))
     assert "a guess" in guessed["notes"][-1]
     unknown_card = plan(retorta, one_card(retorta, "null"), model(retorta, LLAMA_70B))
