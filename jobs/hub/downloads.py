@@ -64,7 +64,9 @@ def explained(repo: str, kind: Kind, revision: str | None, label: str) -> Iterat
         yield
     except errors.GatedRepoError:
         page = f"huggingface.co/{'datasets/' if kind == 'dataset' else ''}{repo}"
-        fix = "with the account whose token you use" if hub.get_token() else "then export HF_TOKEN or run `hf auth login`"
+        fix = (
+            "with the account whose token you use" if hub.get_token() else "then export HF_TOKEN or run `hf auth login`"
+        )
         raise RequestError(f"{label} is gated: accept its terms at {page}, {fix}.") from None
     except errors.RevisionNotFoundError:
         raise RequestError(f"{label}: the {noun} has no revision {revision}; check it.") from None
