@@ -75,10 +75,10 @@ def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
     """The real job, paused between its steps."""
     from jobs.training.meter import Meter
     from launcher.backends.local import run_in_process
+    from launcher.checking.checker import locate
+    from launcher.checking.request import make_request
     from launcher.config.compose import compose
-    from launcher.submission.checking import locate
     from launcher.submission.freeze import Freezer
-    from launcher.submission.request import make_request
 
     start_step, end_step = Meter.start_step, Meter.end_step
 

@@ -7,6 +7,7 @@ keys, and two functions that are called before anything is queued: `check(prefli
 From a notebook, `submit`, `sweep`, `get_run` and `list_runs` give `Run`s.
 """
 
+from launcher.checking.preflight import Preflight
 from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
@@ -14,10 +15,9 @@ from launcher.config.units import format_bytes, parse_mib
 from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
+from launcher.planning.estimates import Estimate, Place
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
-from launcher.submission.estimates import Estimate, Place
-from launcher.submission.preflight import Preflight
 from launcher.text import detect_encoding
 
 __all__ = [

@@ -53,7 +53,7 @@ class JobCode:
 
     def files_to_freeze(self) -> dict[str, Path]:
         """By their paths under a run's `code/`."""
-        return _files_of(PACKAGE, "*.py") | (self.own_files() or _files_of(self.package, "*.*"))
+        return _files_of(PACKAGE, "*.py") | _runtime_bytecode() | (self.own_files() or _files_of(self.package, "*.*"))
 
     def load(self) -> ModuleType:
         """Import by location: the user's package and ours are both called `jobs`, and a run has one."""
@@ -93,6 +93,13 @@ class JobCode:
 @functools.cache
 def _defined_names(source: bytes) -> set[str]:
     return {node.name for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+def _runtime_bytecode() -> dict[str, Path]:
+    """It spares the supervisor and each rank a quarter of a second. Python checks it against the source."""
+    folders = ("", "backends", "config", "node", "runs", "runtime")
+    pattern = f"__pycache__/*.{sys.implementation.cache_tag}.pyc"
+    return {str(path.relative_to(IMPORT_ROOT)): path for name in folders for path in (PACKAGE / name).glob(pattern)}
 
 
 def _files_of(package: Path, pattern: str) -> dict[str, Path]:

@@ -20,10 +20,9 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
-from launcher.runs import folder
+from launcher.runs import folder, sweeps
 from launcher.runs.status import Status, read_status
 from launcher.runs.watching import watch
-from launcher.submission import sweeps
 
 _ENTRY = """\
 import sys

@@ -13,7 +13,7 @@ from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.runs.folder import list_runs
-from launcher.submission.sweeps import list_sweeps
+from launcher.runs.sweeps import list_sweeps
 
 _GROUPS = ("cluster", "env", "job", "experiment")
 _WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "export", "clean")
@@ -45,9 +45,9 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
         if len(words) == 1:
             yield from (choice for action in actions if not action.option_strings for choice in action.choices or ())
     if words == ["env"] and "=" not in begun and not begun.startswith("+"):
-        from launcher.commands.env import _ACTIONS
+        from launcher.commands.env import ACTIONS
 
-        yield from _ACTIONS
+        yield from ACTIONS
         return
     if verb in _WITH_RUNS:
         yield from _names(words)

@@ -14,13 +14,13 @@ from launcher.locations import forget_working_folder
 def main() -> None:
     forget_working_folder()
     from launcher.backends import partitions, slurm
+    from launcher.checking.checker import locate
+    from launcher.checking.request import make_request
     from launcher.config.stored import load_config
     from launcher.errors import RequestError
+    from launcher.planning.planner import plan_request
     from launcher.runtime.processes import frozen_command, frozen_environment
     from launcher.submission import freeze
-    from launcher.submission.checking import locate
-    from launcher.submission.planning import plan_request
-    from launcher.submission.request import make_request
 
     try:
         if not slurm.on_compute_node():

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.backends.partitions import LivePartition, query_live_partitions, query_settings
+from launcher.checking.request import settle
+from launcher.checking.tokens import refuse_tokens
 from launcher.commands.reporting import print_json
 from launcher.config.compose import compose
 from launcher.config.schema import Config
@@ -15,8 +17,6 @@ from launcher.doctor import hub, login
 from launcher.doctor.findings import Finding, from_refusal
 from launcher.doctor.measurements import keep_measurement
 from launcher.errors import RequestError
-from launcher.submission.request import settle
-from launcher.submission.tokens import refuse_tokens
 
 EXAMPLES = """\
   retorta doctor +cluster=carbono

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.backends.script import render_activation, shell_word
+from launcher.checking.environment import ALL_PACKAGES, judge_environment
 from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.config.sources import find_file
 from launcher.environments.files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.environments.inspection import conda_environments, inspect_environment, load_modules
 from launcher.errors import RequestError, suggest
-from launcher.submission.environment import ALL_PACKAGES, judge_environment
 
 EXAMPLES = """\
   retorta env +cluster=carbono                   create the cluster's default environment, or follow its file
@@ -23,22 +23,22 @@ EXAMPLES = """\
   retorta env list +cluster=carbono
   retorta env check basetorch +cluster=carbono
 """
-_ACTIONS = ("create", "update", "list", "check")
+ACTIONS = ("create", "update", "list", "check")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "settings", nargs="*", metavar="ACTION | NAME | key=value", help=f"one of {', '.join(_ACTIONS)}; an environment"
+        "settings", nargs="*", metavar="ACTION | NAME | key=value", help=f"one of {', '.join(ACTIONS)}; an environment"
     )
     parser.add_argument("--in-place", action="store_true", help="change an environment that Retorta did not create")
 
 
 def main(args: argparse.Namespace) -> int:
     settings, names = [word for word in args.settings if "=" in word], [w for w in args.settings if "=" not in w]
-    action = names.pop(0) if names and names[0] in _ACTIONS else "create"
+    action = names.pop(0) if names and names[0] in ACTIONS else "create"
     if len(names) > 1:
         raise RequestError(
-            f"env takes an action and one name, but {names[0]} is no action: {suggest(names[0], _ACTIONS)}"
+            f"env takes an action and one name, but {names[0]} is no action: {suggest(names[0], ACTIONS)}"
         )
     settings += [f"env={name}" for name in names]
     if names and names[0] in environment_files() and not find_file(f"env/{names[0]}"):

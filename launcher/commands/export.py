@@ -12,8 +12,8 @@ from launcher.config.overrides import is_override
 from launcher.errors import RequestError
 from launcher.results.comparison import compare
 from launcher.results.history import History, format_figure, format_setting, read_histories
+from launcher.runs.sweeps import find_runs
 from launcher.submission.launching import launch
-from launcher.submission.sweeps import find_runs
 
 EXAMPLES = """\
   retorta export teacher                        to exports/teacher, on this machine

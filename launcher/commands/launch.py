@@ -5,22 +5,22 @@ import dataclasses
 from typing import Any
 
 from launcher.backends.script import render_script
+from launcher.checking.chains import has_completed, parents_of
+from launcher.checking.checker import Checker, locate
+from launcher.checking.points import CheckedSweep, check_sweep
+from launcher.checking.request import Request, with_job_defaults
+from launcher.checking.resources import describe_resources
 from launcher.commands.outcome import conclude_run, conclude_sweep, print_points, talking
 from launcher.commands.reporting import print_json
 from launcher.config.compose import compose
 from launcher.config.overrides import split_override
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
+from launcher.planning.places import runs_here
 from launcher.runs.folder import RunFolder
-from launcher.submission.chains import has_completed, parents_of
-from launcher.submission.checking import Checker, locate
 from launcher.submission.freeze import Freezer
 from launcher.submission.launching import launch, start_of
-from launcher.submission.places import runs_here
-from launcher.submission.points import CheckedSweep, check_sweep
 from launcher.submission.queueing import Ready, group_by_request, render_array
-from launcher.submission.request import Request, with_job_defaults
-from launcher.submission.resources import describe_resources
 from launcher.submission.starting import start
 
 _NOTHING_DONE = "--- dry run: nothing was written or submitted"

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from launcher.commands.reporting import command_for, print_json, print_result
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses
+from launcher.runs.sweeps import Sweep
 from launcher.runs.watching import watch
-from launcher.submission.sweeps import Sweep
 
 
 @contextlib.contextmanager

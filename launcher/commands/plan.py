@@ -6,16 +6,16 @@ import sys
 from typing import Any
 
 from launcher.backends import partitions
+from launcher.checking.request import make_unchecked_request
+from launcher.checking.resources import describe_resources, resolve_resources
 from launcher.commands.reporting import print_json
 from launcher.config.compose import compose
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
-from launcher.submission.choice import Options, choose, describe_place, describe_settings
-from launcher.submission.estimates import Estimate, Place
-from launcher.submission.method import method_of
-from launcher.submission.planning import apply_choice, describe_refusal, gather_options
-from launcher.submission.request import make_unchecked_request
-from launcher.submission.resources import describe_resources, resolve_resources
+from launcher.planning.choice import Options, choose, describe_place, describe_settings
+from launcher.planning.estimates import Estimate, Place
+from launcher.planning.method import method_of
+from launcher.planning.planner import apply_choice, describe_refusal, gather_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

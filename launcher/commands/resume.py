@@ -2,17 +2,17 @@
 
 import argparse
 
+from launcher.checking.checker import needs_start, read_existing
 from launcher.commands.outcome import conclude_run, conclude_sweep, talking
 from launcher.commands.selection import split_words
 from launcher.config.overrides import is_override
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import read_status
-from launcher.submission.checking import needs_start, read_existing
+from launcher.runs.sweeps import Sweep, find_runs, find_sweep
 from launcher.submission.launching import follow_to_end
 from launcher.submission.resuming import Resumer
 from launcher.submission.starting import start
-from launcher.submission.sweeps import Sweep, find_runs, find_sweep
 
 EXAMPLES = """\
   retorta resume teacher                      go on from the last checkpoint

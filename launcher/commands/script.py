@@ -6,13 +6,13 @@ import sys
 
 from launcher.backends import partitions
 from launcher.backends.script import render_portable_script
+from launcher.checking.request import make_request, with_job_defaults
+from launcher.checking.resources import resolve_resources
 from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
-from launcher.submission.method import method_of, with_method
-from launcher.submission.planning import plan_request
-from launcher.submission.request import make_request, with_job_defaults
-from launcher.submission.resources import resolve_resources
+from launcher.planning.method import method_of, with_method
+from launcher.planning.planner import plan_request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

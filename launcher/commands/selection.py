@@ -7,7 +7,7 @@ from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder, list_runs
-from launcher.submission.sweeps import find_runs
+from launcher.runs.sweeps import find_runs
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, help: str) -> None:

@@ -6,10 +6,10 @@ import re
 
 from launcher.backends.parsing import leading_number, parse_list
 from launcher.backends.partitions import LivePartition
+from launcher.checking.limits import find_closed_door
 from launcher.config.site import Cluster
 from launcher.config.units import parse_minutes
 from launcher.doctor.login import describe_partition
-from launcher.submission.limits import find_closed_door
 
 _CONDA_MODULE = re.compile(r"(^|/)((ana|mini)?conda|(micro)?mamba(forge)?|miniforge)\d*(/|-\d|$)", re.IGNORECASE)
 _USUAL_MINUTES = parse_minutes(Cluster().default_time)

@@ -13,12 +13,12 @@ from launcher.backends import slurm
 from launcher.backends.partitions import LivePartition
 from launcher.backends.script import job_python, render
 from launcher.backends.submit import submit
+from launcher.checking.resources import resolve_resources
 from launcher.config.schema import Config
 from launcher.config.stored import dump_yaml
 from launcher.doctor import hub
 from launcher.doctor.measurements import measurement_file
 from launcher.locations import PACKAGE
-from launcher.submission.resources import resolve_resources
 
 _CACHE_MARK = ".retorta-doctor"
 _LONGEST_PAUSE_S = 30

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from launcher import cli
+from launcher.checking.tokens import refuse_tokens_in
 from launcher.config.compose import compose
 from launcher.config.overrides import is_override
 from launcher.config.site import Cluster
@@ -19,7 +20,6 @@ from launcher.remote import results
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
 from launcher.remote.luggage import Luggage
 from launcher.remote.transfer import send
-from launcher.submission.tokens import refuse_tokens_in
 
 _DESCRIBE_A_RUN = (None, "plan", "script", "data", "fetch")
 _KNOW_CLUSTERS = (*_DESCRIBE_A_RUN, "env", "doctor", "export")

@@ -7,7 +7,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.state import read_record
 from launcher.runs.status import Status, read_statuses
 
-_TICK_S = 0.2
+_TICK_S = 0.1
 _TICK_PER_RUN_S = 0.01
 _FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import ModuleType
 
 from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
+from launcher.checking.chains import check_in_job
 from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
 from launcher.runs.folder import RunFolder
@@ -25,7 +26,6 @@ from launcher.runtime.job import Job
 from launcher.runtime.log import start_log
 from launcher.runtime.pulse import Pulse
 from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
-from launcher.submission.chains import check_in_job
 
 _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "safetensors", "numpy")
 

@@ -1,1 +1,1 @@
-"""From a composed config to a frozen run folder."""
+"""Freezing checked requests in their folders and starting them: in Slurm's queue, or in turn here."""

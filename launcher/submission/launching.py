@@ -3,6 +3,10 @@
 import sys
 from collections.abc import Sequence
 
+from launcher.checking.chains import parents_of
+from launcher.checking.checker import Checker, check_place, locate, needs_start, read_existing
+from launcher.checking.identity import differing_keys
+from launcher.checking.request import Request
 from launcher.commands.reporting import command_for
 from launcher.config.compose import compose
 from launcher.errors import RequestError
@@ -10,10 +14,6 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.follow import wait_for
 from launcher.runs.status import Status, read_status
 from launcher.submission import freeze
-from launcher.submission.chains import parents_of
-from launcher.submission.checking import Checker, check_place, locate, needs_start, read_existing
-from launcher.submission.identity import differing_keys
-from launcher.submission.request import Request
 from launcher.submission.starting import Start, start
 
 

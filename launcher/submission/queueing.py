@@ -8,11 +8,11 @@ from pathlib import Path
 
 from launcher import files
 from launcher.backends.script import render
+from launcher.checking.resources import describe_resources
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder, Submission
-from launcher.submission.resources import describe_resources
-from launcher.submission.sweeps import Points, Sweep, describe_point
+from launcher.runs.sweeps import Points, Sweep, describe_point
 
 
 @dataclasses.dataclass(frozen=True)

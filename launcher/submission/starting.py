@@ -4,15 +4,15 @@ import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
 
+from launcher.checking.checker import needs_start, read_existing
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.planning.places import runs_here
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status
-from launcher.submission.checking import needs_start, read_existing
+from launcher.runs.sweeps import Points, Sweep
 from launcher.submission.claim import claiming
-from launcher.submission.places import runs_here
 from launcher.submission.queueing import Ready, queue
-from launcher.submission.sweeps import Points, Sweep
 from launcher.submission.turns import run_in_turn, take_place
 
 

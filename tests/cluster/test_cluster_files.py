@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from launcher.backends.accounting import parse_accounting
 from launcher.backends.parsing import parse_gpus, parse_limit_minutes, parse_tres, parse_version
 from launcher.backends.partitions import parse_partitions
+from launcher.checking.resources import resolve_resources
 from launcher.config.compose import compose
 from launcher.errors import RequestError
-from launcher.submission.resources import resolve_resources
 from support import ROOT
 
 

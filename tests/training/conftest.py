@@ -3,13 +3,13 @@ import logging
 import pytest
 
 import tiny
+from launcher.checking.checker import locate
+from launcher.checking.request import make_request
 from launcher.config.compose import compose
 from launcher.errors import Stopped
 from launcher.runtime import supervisor, worker
 from launcher.runtime.job import Job
-from launcher.submission.checking import locate
 from launcher.submission.freeze import Freezer, update
-from launcher.submission.request import make_request
 from ranked import run_ranks
 from support import write_jsonl
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from launcher.checking.preflight import Preflight
 from launcher.config.schema import Config
 from launcher.errors import JobError, RequestError
 from launcher.runs.folder import RunFolder, find_run
-from launcher.submission.preflight import Preflight
-from launcher.submission.sweeps import find_runs, find_sweep
+from launcher.runs.sweeps import find_runs, find_sweep
 
 if TYPE_CHECKING:
     from launcher.runtime.job import Job

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from launcher.config.units import format_bytes
-from launcher.submission.estimates import Estimate, Place
+from launcher.planning.estimates import Estimate, Place
 
 Verdict = Literal["fits", "tight", "too large", "unknown"]
 

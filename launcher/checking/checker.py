@@ -6,18 +6,18 @@ from typing import Any
 
 from launcher.backends import slurm
 from launcher.backends.partitions import query_partitions
+from launcher.checking.environment import check_environment
+from launcher.checking.identity import Finder, free_names
+from launcher.checking.request import Request, make_request
+from launcher.checking.resources import resolve_resources
 from launcher.config.compose import Composed
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.errors import RequestError
+from launcher.planning.places import runs_here
+from launcher.planning.planner import plan_request
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses
-from launcher.submission.environment import check_environment
-from launcher.submission.identity import Finder, free_names
-from launcher.submission.places import runs_here
-from launcher.submission.planning import plan_request
-from launcher.submission.request import Request, make_request
-from launcher.submission.resources import resolve_resources
 
 
 @dataclasses.dataclass

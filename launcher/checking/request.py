@@ -10,14 +10,14 @@ from types import ModuleType
 from typing import Any
 
 from launcher.catalog import JobCode, build_settings, find_job
+from launcher.checking.chains import link_parents, unfinished_results
+from launcher.checking.identity import digest, digest_files, identify
+from launcher.checking.preflight import Preflight
+from launcher.checking.tokens import refuse_tokens
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.submission.chains import link_parents, unfinished_results
-from launcher.submission.identity import digest, digest_files, identify
-from launcher.submission.method import keys_at_auto, with_plain_method
-from launcher.submission.preflight import Preflight
-from launcher.submission.tokens import refuse_tokens
+from launcher.planning.method import keys_at_auto, with_plain_method
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3

@@ -3,11 +3,11 @@
 import dataclasses
 
 from launcher.backends.partitions import LivePartition
+from launcher.checking.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import RequestError, suggest
-from launcher.submission.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
 
 
 def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_mem: str | None = None) -> Config:

@@ -7,18 +7,18 @@ import math
 import shutil
 from pathlib import Path
 
+from launcher.checking.request import Request
+from launcher.checking.resources import known_partitions, resolve_resources
 from launcher.config.fields import settings_in
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes, format_mib, parse_mib
 from launcher.errors import RequestError
+from launcher.planning.choice import Choice, Options, choose, describe_need, describe_settings, ways_out
+from launcher.planning.estimates import Place
+from launcher.planning.method import method_of, with_method
+from launcher.planning.places import find_places, partition_place, runs_here
 from launcher.runs.folder import RunFolder
-from launcher.submission.choice import Choice, Options, choose, describe_need, describe_settings, ways_out
-from launcher.submission.estimates import Place
-from launcher.submission.method import method_of, with_method
-from launcher.submission.places import find_places, partition_place, runs_here
-from launcher.submission.request import Request
-from launcher.submission.resources import known_partitions, resolve_resources
 
 Live = dict[str, Partition] | None
 

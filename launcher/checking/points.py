@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from launcher.checking.checker import Checker, check_place, locate, needs_start, read_existing
+from launcher.checking.identity import Finder, describe_difference, differing_keys, digest, index_runs
+from launcher.checking.request import Request
 from launcher.config.compose import Composer
 from launcher.config.schema import Config
 from launcher.config.sweeping import expand
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder
-from launcher.submission.checking import Checker, check_place, locate, needs_start, read_existing
-from launcher.submission.identity import Finder, describe_difference, differing_keys, digest, index_runs
-from launcher.submission.request import Request
-from launcher.submission.sweeps import Points, Sweep, describe_point
+from launcher.runs.sweeps import Points, Sweep, describe_point
 
 
 @dataclasses.dataclass

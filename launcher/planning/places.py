@@ -3,11 +3,11 @@
 import contextlib
 import os
 
+from launcher.checking.resources import known_partitions
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import parse_mib
-from launcher.submission.estimates import Place
-from launcher.submission.resources import known_partitions
+from launcher.planning.estimates import Place
 
 _HERE = "this machine"
 _DRIVER_LIMIT_S = 10

@@ -1,0 +1,1 @@
+"""What a request is, and everything that is checked of it before anything is written."""

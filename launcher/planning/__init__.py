@@ -1,0 +1,1 @@
+"""Choosing the partitions, memory and method that a request fits in."""
