@@ -4,7 +4,7 @@ import contextlib
 import os
 from dataclasses import replace
 
-from launcher.node import allocation, cuda, nvml
+from launcher.node import allocation, cuda
 from launcher.node.faults import gpu_fault
 from launcher.node.matching import find_card, reaches_outside_allocation
 from launcher.node.probe import Probe, ProbeError
@@ -42,6 +42,8 @@ def most_free_first(gpus: tuple[Gpu, ...]) -> list[Gpu]:
 
 
 def _ask_driver(probe: Probe) -> Driver:
+    from launcher.node import nvml  # a job on the CPU need not load pynvml
+
     try:
         return probe.call(nvml.read_driver, limit_s=CALL_LIMIT_S)
     except ProbeError as error:
