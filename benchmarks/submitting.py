@@ -41,8 +41,6 @@ def main() -> None:
         "50 distillations, over seed and train.lr": [*distill, "-m", "seed=range(25)", "train.lr=1e-4,3e-4"],
         "50 distillations, with 5 batch sizes": [*distill, "-m", "seed=range(10)", "train.batch_size=2,4,8,16,32"],
         "50 points of job=script": [*CARBONO, "job=script", "-m", "seed=range(50)", *PROGRAM],
-        "`job=script -- true` here, to its result": ["cluster=local", "job=script", "--", "true"],
-        "`job=script -- true` on Slurm, with --wait": [*CARBONO, "job=script", "gpus=0", "--wait", "--", "true"],
     }
     with running_sandbox():
         for partition in ("metano", "etileno"):

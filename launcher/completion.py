@@ -7,7 +7,7 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from launcher import cli, files
+from launcher import cli
 from launcher.commands.selection import split_words
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
@@ -72,7 +72,7 @@ def _names(words: list[str], *, with_sweeps: bool = True) -> list[str]:
 
 def _figures(words: list[str]) -> list[str]:
     runs = list_runs(split_words(words)[0])
-    return [name for run in runs for name in files.read_json(run.metrics_file) or {}]
+    return [name for run in runs for name in run.metrics()]
 
 
 def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:

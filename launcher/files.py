@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import shutil
 import uuid
@@ -40,6 +41,15 @@ def _link_once(source: Path, path: Path) -> None:
 
 def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", exclusive=exclusive)
+
+
+def finite_or_null(value: Any) -> Any:
+    """JSON has no NaN and no infinity, which a run that diverges has plenty of."""
+    if isinstance(value, dict):
+        return {key: finite_or_null(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(finite_or_null, value))
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def read_json(path: Path, tries: int = 5) -> Any:

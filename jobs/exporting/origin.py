@@ -40,6 +40,8 @@ def read_origin(run: Path) -> Origin:
     for line in (run / "events.jsonl").read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # a line that a crash cut short
             events.append(json.loads(line))
-    metrics = run / "metrics.json"
+    metrics = {}
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):  # a user's program may have written it
+        metrics = dict(json.loads((run / "metrics.json").read_bytes()))
     config = yaml.safe_load((run / "config.yaml").read_bytes())
-    return Origin(config, json.loads(metrics.read_bytes()) if metrics.exists() else {}, events)
+    return Origin(config, metrics, events)

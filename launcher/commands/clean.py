@@ -55,7 +55,7 @@ def _survey(words: list[str], *, stopped: bool) -> list[Item]:
     runs_dir = split_words(words)[0]
     folders = dict.fromkeys([runs_dir, *(run.path.parent for run in runs)])
     everyone = read_histories([*runs, *(run for folder in folders for run in list_runs(folder))])
-    cache = runs_dir / ".cache" if runs and not were_named else None
+    cache = runs_dir / ".retorta-cache" if runs and not were_named else None
     return survey(everyone[: len(runs)], everyone, cache, stopped=stopped)
 
 

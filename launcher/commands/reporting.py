@@ -6,12 +6,14 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from launcher.files import finite_or_null
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, default=dataclasses.asdict, ensure_ascii=False))
+    plain = json.loads(json.dumps(value, default=dataclasses.asdict))
+    print(json.dumps(finite_or_null(plain), ensure_ascii=False))
 
 
 def command_for(verb: str, run_path: Path) -> str:

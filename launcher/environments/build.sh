@@ -89,6 +89,9 @@ install_into() {
     if [[ $host == "$HOSTNAME" && $pid != "$$" ]] && kill -0 "$pid" 2>/dev/null; then
       refuse "Process $pid is building $1 right now: wait for it to end."
     fi
+    if [[ $host != "$HOSTNAME" && $(find "$meta/retorta-unfinished" -mmin -60) ]]; then
+      refuse "$host began to build $1 within the hour: wait for it, or if it has ended, repeat the command there."
+    fi
     if [[ -f $meta/retorta-created && ! -f $meta/retorta-built.yml ]]; then
       echo "The first build of $1 did not finish, so it starts again."
       rm -rf "$1"

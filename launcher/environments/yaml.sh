@@ -15,8 +15,13 @@ yaml_values() {
       gsub(quote == "\"" ? "\\\\\"" : "\047\047", quote, text)
       return text
     }
-    function show(text, label,   i, letter, quote, item) {
+    function show(text, label,   i, letter, quote, item, more) {
       text = trim(text)
+      if (text ~ /^[|>][-+]?([ \t]+#.*)?$/) { block = substr(text, 1, 1); margin = 0; return }
+      while (text ~ /^\[/ && text !~ /\][ \t]*(#.*)?$/ && (getline more) > 0) {
+        sub(/[ \t]#.*/, "", text)
+        text = text " " trim(more)
+      }
       if (text !~ /^\[/) { if ((text = plain(text)) != "" && text != "null") print label text; return }
       for (i = 2; i <= length(text); i++) {
         letter = substr(text, i, 1)
@@ -32,6 +37,13 @@ yaml_values() {
     }
     { sub(/^\357\273\277/, "") }
     /^[ \t]*(#|$)/ { next }
+    block {
+      match($0, /^ */)
+      if (!margin) margin = RLENGTH
+      if (margin && RLENGTH >= margin) { printf "%s%s", substr($0, margin + 1), block == "|" ? "\n" : " "; next }
+      if (block == ">") print ""
+      block = ""
+    }
     /^[^ \t-]/ {
       inside = index($0, key ":") == 1
       if (inside) { found = 1; show(substr($0, length(key) + 2), "") }

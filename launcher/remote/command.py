@@ -95,7 +95,7 @@ def _carry_out(
 ) -> int:
     contents = ""
     if verb in (*_KNOW_CLUSTERS, "resume"):
-        contents = send(connection, luggage.files, refresh=getattr(args, "refreeze", False))
+        contents = send(connection, luggage, refresh=getattr(args, "refreeze", False))
     captured = io.BytesIO()
     out = captured if verb in results.VERBS else sys.stdout.buffer
     if verb in _CHANGE_NOTHING:

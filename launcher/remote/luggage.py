@@ -34,6 +34,12 @@ _MOST_UNNAMED_FILES = 5000
 class Luggage:
     files: dict[str, Path] = dataclasses.field(default_factory=dict)
     """By their names there."""
+    _mirrored: list[str] = dataclasses.field(default_factory=list)
+
+    def mirrors(self, source: Path) -> bool:
+        """Whether the cluster's copy should go once this file has gone. Other data there may be the last copy."""
+        is_code = source.suffix.lower() in _CODE_SUFFIXES and source.is_relative_to(Path.cwd())
+        return is_code or any(fnmatch.fnmatchcase(str(source), pattern) for pattern in self._mirrored)
 
     def add_own_folders(self) -> None:
         found = (file for folder in _OWN_FOLDERS for file in _walk(Path(folder)))
@@ -48,6 +54,7 @@ class Luggage:
         if "://" in text or not matches:
             return text
         whole = Path(os.path.abspath(pattern))  # noqa: PTH100 (links keep their names)
+        self._mirrored.append(f"{glob.escape(str(whole))}/*" if is_literal else str(whole))
         root, prefix = Path.cwd(), Path()
         if not whole.is_relative_to(root):
             root = next(parent for parent in whole.parents if parent.is_dir())

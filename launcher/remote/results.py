@@ -7,11 +7,13 @@ from pathlib import Path, PurePosixPath
 from launcher import files
 from launcher.commands.reporting import print_json
 from launcher.config.site import Cluster
+from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection
 from launcher.remote.transfer import bring
 
 VERBS = ("report", "export", "init")
+_WAY_THERE = ("login", "gate", "user", "remote_dir")
 _HINTS = ("# login:", "# gate:")
 
 
@@ -37,6 +39,10 @@ def collect(connection: Connection, cluster: Cluster, verb: str, args: argparse.
         target /= name
     _check_free(verb, args, target)
     bring(connection, holder[key], target)
+    # Unless the user chose its place there, it would only stand in the way of the next one.
+    if verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs):
+        with connection.call("discard", holder[key]) as call:
+            call.finish()
     holder[key] = str(target)
     print_json(result) if args.json else print(f"Wrote {target}")
 
@@ -46,7 +52,7 @@ def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) 
     with connection.call("discard", str(path)) as call:  # from now on, this machine's is the one that counts
         call.finish()
     lines = [line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith(_HINTS)]
-    lines += [f"{key}: {value}" for key in ("login", "gate", "user") if (value := getattr(cluster, key))]
+    lines += [dump_yaml({key: value}).strip() for key in _WAY_THERE if (value := getattr(cluster, key))]
     files.write_text(path, "\n".join(lines) + "\n")
     print(f"Wrote {path.absolute()}")
 

@@ -95,4 +95,4 @@ forget() {
 
 pack() { tar -c --dereference --hard-dereference -C "$(dirname -- "$1")" -- "$(basename -- "$1")"; }
 
-discard() { rm -f -- "$1"; }
+discard() { rm -rf -- "$1"; }

@@ -16,17 +16,18 @@ from launcher import files
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost
+from launcher.remote.luggage import Luggage
 
 Record = dict[str, dict[str, Any]]
 """By a file's name there: its `stamp` (size and whole seconds), `exact` time, and the `origin` and `source` here."""
 
 
-def send(connection: Connection, wanted: dict[str, Path], *, refresh: bool = False) -> str:
+def send(connection: Connection, luggage: Luggage, *, refresh: bool = False) -> str:
     """Make the files there what they are here. The answer changes whenever one of them does.
 
     With `refresh`, that goes for all that earlier commands have sent too.
     """
-    origin = f"{socket.gethostname()}:{Path.cwd()}"
+    wanted, origin = luggage.files, f"{socket.gethostname()}:{Path.cwd()}"
     if refresh:
         earlier = {
             name: Path(s["source"]) for name, s in _inventory(connection, [])[0].items() if s["origin"] == origin
@@ -44,16 +45,26 @@ def send(connection: Connection, wanted: dict[str, Path], *, refresh: bool = Fal
                 f"{connection.folder}/{name} was written on the cluster, and sending yours would overwrite it: "
                 "move it away there, or choose another cluster.remote_dir=."
             )
+        if name in stamps and name in before and _is_another_projects(before[name], now[name]):
+            raise RequestError(
+                f"{connection.folder}/{name} came from {before[name]['source']}, and this folder's would overwrite it: "
+                "give this project a cluster.remote_dir= of its own."
+            )
     changed = [name for name in wanted if now[name] != before.get(name) or name not in stamps]
     # What is gone here must go there too, or a folder of data or of configs would keep it.
     gone = [name for name, sent in before.items() if sent["origin"] == origin and not Path(sent["source"]).exists()]
-    gone = [name for name in gone if name not in wanted]
+    gone = [name for name in gone if name not in wanted and luggage.mirrors(Path(before[name]["source"]))]
     if changed or gone:
         there = _inventory(connection, gone)[1] if gone else {}
         deleted = [name for name in gone if there.get(name) == before[name]["stamp"]]
         record = {name: sent for name, sent in (before | now).items() if name not in gone}
         _upload(connection, {name: wanted[name] for name in changed}, deleted, record)
     return hashlib.sha256(json.dumps(now, sort_keys=True).encode()).hexdigest()
+
+
+def _is_another_projects(sent: dict[str, Any], own: dict[str, Any]) -> bool:
+    """Two folders of one name share a folder there. One that was merely moved has left nothing behind."""
+    return sent["source"] != own["source"] and sent["stamp"] != own["stamp"] and Path(sent["source"]).exists()
 
 
 def _joined(names: list[str]) -> bytes:

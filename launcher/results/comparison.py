@@ -13,7 +13,10 @@ from launcher.results.history import History, format_setting
 
 # A loss is per token, so it would favour the vocabulary with the shortest tokens; bits per byte do not.
 _RANKED_BY = ("valid_bits_per_byte", "valid_loss")
-_HIGHER_IS_BETTER = re.compile(r"(^|_)(acc|accuracy|f1|agreement|precision|recall|auc|bleu|rouge\w*|score|reward)($|_)")
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|_)(acc|accuracy|f1|agreement|precision|recall|au(ro)?c|bleu|rouge\w*|score|reward|top\d+|r2|m?iou|map|dice)($|_)"
+)
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl|error|r?mse|mae|wer|cer|parameters)($|_)")
 _BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cluster\.(?!name$).*)$")
 _READING_KEYS = ("prompt", "response", "context", "text", "label", "messages", "normalize")
 
@@ -103,12 +106,17 @@ def brief_setting(value: Any) -> str:
     return "auto" if value is None else format_setting(value).removeprefix(f"{Path.cwd()}/")
 
 
+def has_known_direction(by: str) -> bool:
+    return by.endswith((":min", ":max")) or bool(_HIGHER_IS_BETTER.search(by) or _LOWER_IS_BETTER.search(by))
+
+
 def _choose_figure(histories: Sequence[History], by: str | None) -> tuple[str | None, bool]:
     known = dict.fromkeys(name for history in histories for name in history.figures)
     if by is None:
         evaluated = [h.figures for h in histories if any(name in h.figures for name in _RANKED_BY)]
         shared = [name for name in _RANKED_BY if evaluated and all(name in figures for figures in evaluated)]
-        by = next(iter(shared or [name for name in known if _is_shown(name) and name != "parameters"]), "")
+        shown = [name for name in known if _is_shown(name) and name != "parameters"]
+        by = next(iter(shared or sorted(shown, key=lambda name: not has_known_direction(name))), "")
     name, direction = (by[:-4], by[-3:]) if by.endswith((":min", ":max")) else (by, None)
     if name and name not in known:
         raise RequestError(f"No run has the figure {name}: {suggest(name, known) if known else 'none has any yet.'}")

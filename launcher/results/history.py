@@ -7,8 +7,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import yaml
-
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses
 
@@ -27,9 +25,7 @@ class History:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        """As it was stored: a run of another release may have keys that this one lacks."""
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        return dict(yaml.load(self.run.config_file.read_text(encoding="utf-8"), loader))
+        return self.run.stored_config()
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:

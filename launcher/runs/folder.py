@@ -6,9 +6,12 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from launcher import files
+from launcher.config.fields import build
 from launcher.config.schema import Config
-from launcher.config.stored import load_config
+from launcher.config.stored import load_yaml
 from launcher.errors import RequestError, suggest
 
 FORMAT_VERSION = 1
@@ -155,7 +158,22 @@ class RunFolder:
         return manifest
 
     def config(self) -> Config:
-        return load_config(self.config_file.read_text(encoding="utf-8"))
+        return build(Config, self.stored_config())
+
+    def stored_config(self) -> dict[str, Any]:
+        """As it was written: a run of another release may have keys that this one lacks."""
+        try:
+            return dict(load_yaml(self.config_file.read_text(encoding="utf-8")))
+        except (FileNotFoundError, ValueError, TypeError, yaml.YAMLError):
+            raise RequestError(f"{self.config_file} is missing or damaged: mend it, or move the run away.") from None
+
+    def metrics(self) -> dict[str, Any]:
+        """A user's program may write the file, and leave anything in it."""
+        try:
+            found = files.read_json(self.metrics_file)
+        except ValueError:
+            return {}
+        return found if isinstance(found, dict) else {}
 
     def log_size(self) -> int:
         return self.log_file.stat().st_size if self.log_file.exists() else 0
@@ -178,7 +196,7 @@ class RunFolder:
         files.write_json(self.attempt_file(attempt), dataclasses.asdict(attempt), exclusive=exclusive)
 
     def append_event(self, event: str, **details: Any) -> None:
-        line = json.dumps({"event": event, "time": round(time.time(), 3), **details}, allow_nan=False)
+        line = json.dumps({"event": event, "time": round(time.time(), 3), **files.finite_or_null(details)})
         with self.events_file.open("a+b") as file:
             # A killed writer may have left half a line, which must not swallow this one.
             if file.tell():

@@ -100,7 +100,7 @@ def _status(run: RunFolder, record: Record, queue: slurm.Queue) -> Status:
         cause=cause,
         expected_start=job.expected_start if state == "pending" else None,
         attempts=attempts,
-        metrics=files.read_json(run.metrics_file) or {},
+        metrics=run.metrics(),
     )
 
 

@@ -66,7 +66,7 @@ class Job:
     @property
     def cache_dir(self) -> Path:
         """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live."""
-        return self._run.path.parent / ".cache"
+        return self._run.path.parent / ".retorta-cache"
 
     @property
     def stop_requested(self) -> bool:
@@ -131,7 +131,7 @@ class Job:
 
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
-        self._write(self._run.metrics_file, (files.read_json(self._run.metrics_file) or {}) | metrics)
+        self._write(self._run.metrics_file, self._run.metrics() | metrics)
 
     def repin(self, key: str, value: str) -> None:
         """Correct the run's identity, for an input that changed while the job was queued."""

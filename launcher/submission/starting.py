@@ -1,9 +1,12 @@
 """Starting checked runs, new or stopped, here or on Slurm. A run that is live or finished is left alone."""
 
+import contextlib
 import dataclasses
 import shutil
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from launcher import files
 from launcher.checking.checker import needs_start, read_existing
 from launcher.config.schema import Config
 from launcher.errors import RequestError
@@ -34,7 +37,7 @@ def start(starts: Sequence[Start], sweep: Sweep | None = None, points: Points | 
         statuses = read_existing([run for one in starts for run in (one.run, *one.parents)])
         starts = [one for one in starts if needs_start(statuses.get(one.run))]
         runs = [Ready(one.run, one.config, _awaited(one, statuses)) for one in starts]
-        unqueued = {one.run for one in starts if one.run not in statuses}
+        unqueued = {one.run: _request_of(one.run) for one in starts}
         try:
             if sweep and points:
                 sweep.add(points)  # first, so that an interrupted command leaves no point outside it
@@ -43,7 +46,7 @@ def start(starts: Sequence[Start], sweep: Sweep | None = None, points: Points | 
                     print(f"Continuing {one.run.name}, which stopped: {status.cause}")
                 one.write()
             for ready in queue([ready for ready in runs if not runs_here(ready.config)], sweep):
-                unqueued.discard(ready.run)
+                del unqueued[ready.run]
         except RequestError:
             _take_back(unqueued, sweep)
             raise
@@ -67,10 +70,18 @@ def _awaited(child: Start, statuses: dict[RunFolder, Status]) -> dict[RunFolder,
     return awaited
 
 
-def _take_back(new_runs: set[RunFolder], sweep: Sweep | None) -> None:
+def _request_of(run: RunFolder) -> dict[Path, str]:
+    """Empty for a new run."""
+    return {file: file.read_text(encoding="utf-8") for file in (run.config_file, run.script_file) if file.exists()}
+
+
+def _take_back(earlier: dict[RunFolder, dict[Path, str]], sweep: Sweep | None) -> None:
     """A request that is refused leaves nothing, except what Slurm has already taken."""
-    for run in new_runs:
-        if run.exists() and not run.attempts():
+    for run, request in earlier.items():
+        for file, text in request.items():
+            with contextlib.suppress(OSError):  # the refusal may be that nothing can be written
+                files.write_text(file, text)
+        if not request and run.exists() and not run.attempts():
             shutil.rmtree(run.path)
     if sweep and sweep.exists() and not sweep.points():
         shutil.rmtree(sweep.path)

@@ -118,5 +118,6 @@ def test_from_an_empty_home_to_a_model_directly_and_through_two_hops(newcomer, f
             retorta(*on_the_cpu(command[1:]))
         assert hops.logins("gate") == hops.logins("login") == len(remote)
     assert "aluno" in (retorta.folder / "aluno.html").read_text()
-    exported = "exports/aluno/model.safetensors"
-    assert (retorta.folder / exported).read_bytes() == next(home.glob(f"retorta-work/*/{exported}")).read_bytes()
+    (trained,) = home.glob("retorta-work/*/runs/aluno/model/model.safetensors")
+    assert (retorta.folder / "exports/aluno/model.safetensors").read_bytes() == trained.read_bytes()
+    assert not list(home.glob("retorta-work/*/exports/*"))

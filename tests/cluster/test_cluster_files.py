@@ -117,3 +117,11 @@ def test_bash_reads_lists_as_yaml_does(tmp_path_factory, modules, pip, is_flow, 
     script = 'source "$0"; yaml_values "$1" modules; yaml_values "$1" dependencies'
     read = subprocess.check_output(["bash", "-c", script, ROOT / "launcher/environments/yaml.sh", file], text=True)
     assert read.splitlines() == [*modules, "python", *(f"pip: {word}" for word in pip), "zlib"]
+
+
+def test_bash_reads_wrapped_lists_and_blocks(tmp_path):
+    file = tmp_path / "cluster.yaml"
+    file.write_text("modules: [a,  # one\n  b]\nsetup:\n  - |\n    if x; then\n      y\n    fi\n  - z\nqos: long\n")
+    script = 'source "$0"; yaml_values "$1" modules; yaml_values "$1" setup'
+    read = subprocess.check_output(["bash", "-c", script, ROOT / "launcher/environments/yaml.sh", file], text=True)
+    assert read.splitlines() == ["a", "b", "if x; then", "  y", "fi", "z"]

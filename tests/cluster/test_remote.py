@@ -91,6 +91,18 @@ def test_a_folder_outside_the_project_is_mirrored_and_only_changes_travel(laptop
     assert read_by(laptop, "job.source=../dados") == "UM"
 
 
+def test_the_clusters_copy_of_data_outlives_the_laptops_and_no_other_project_overwrites_it(laptop):
+    data = laptop.write("a.txt", "meu")
+    assert read_by(laptop, "job.source=a.txt") == "meu"
+    own, laptop.folder = laptop.folder, laptop.folder.parent / "other" / laptop.folder.name
+    shutil.copytree(own, laptop.folder)
+    laptop.write("a.txt", "do outro")
+    assert "remote_dir= of its own" in laptop.refuses(*THERE, "job=read", "job.source=a.txt", "--dry-run")
+    laptop.folder = own
+    data.unlink()
+    assert read_by(laptop, "job.source=a.txt") == "meu"
+
+
 def test_each_point_of_a_sweep_and_a_script_get_their_files(laptop):
     laptop.write("a.txt", "a")
     laptop.write("../b.txt", "b")

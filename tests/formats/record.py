@@ -39,7 +39,7 @@ def record(folder):
     process.wait()
 
     # Frozen code is left out for its size, so the test resumes with today's.
-    for pattern in (".state", "runs/.cache", "runs/*/code", "runs/finished/checkpoints"):
+    for pattern in (".state", "runs/.retorta-cache", "runs/*/code", "runs/finished/checkpoints"):
         for path in list(folder.glob(pattern)):
             shutil.rmtree(path)
     for path in text_files(folder / "runs"):

@@ -42,11 +42,11 @@ def test_it_only_shows_until_told_and_then_removes_just_that(retorta, score):
     assert [(item["path"].partition("/runs/")[2], item["bytes"], item["removed"]) for item in shown] == [
         ("done/.draft-1", 1, False),
         ("done/checkpoints", 4096, False),
-        (".cache/teachers", 2048, False),
-        (".cache/tokens", 2048, False),
+        (".retorta-cache/teachers", 2048, False),
+        (".retorta-cache/tokens", 2048, False),
     ]
     assert cleaned(retorta, "done") == {"done/.draft-1/half", "done/checkpoints/state"}
-    assert cleaned(retorta) == {".cache/teachers/for-done/rows", ".cache/tokens/t/rows"}
+    assert cleaned(retorta) == {".retorta-cache/teachers/for-done/rows", ".retorta-cache/tokens/t/rows"}
     assert retorta("clean").stdout == "Nothing to remove.\n"
     assert retorta.status("done")["state"] == "completed"
 
@@ -54,9 +54,13 @@ def test_it_only_shows_until_told_and_then_removes_just_that(retorta, score):
 def test_a_stopped_run_keeps_what_it_needs_unless_told(retorta, score):
     score("done")
     score("stopped", "job.end=badly")
-    assert cleaned(retorta) == {"done/checkpoints/state", ".cache/teachers/for-done/rows", ".cache/tokens/t/rows"}
+    assert cleaned(retorta) == {
+        "done/checkpoints/state",
+        ".retorta-cache/teachers/for-done/rows",
+        ".retorta-cache/tokens/t/rows",
+    }
     assert cleaned(retorta, "stopped") == set()
-    assert cleaned(retorta, "--stopped") == {"stopped/checkpoints/state", ".cache/teachers/for-stopped/rows"}
+    assert cleaned(retorta, "--stopped") == {"stopped/checkpoints/state", ".retorta-cache/teachers/for-stopped/rows"}
     assert (score("stopped", "job.end=badly") / "checkpoints/state").exists()
 
 
@@ -81,7 +85,7 @@ def test_checkpoints_that_may_be_the_result_stay(retorta, score):
 def test_no_link_is_followed(retorta, score):
     precious = retorta.write("elsewhere/precious", "mine")
     (score("a") / "checkpoints/data").symlink_to(precious.parent)
-    for folder in (score("b") / "checkpoints", retorta.folder / "runs/.cache"):
+    for folder in (score("b") / "checkpoints", retorta.folder / "runs/.retorta-cache"):
         folder.rename(retorta.folder / f"moved-{folder.name}")
         folder.symlink_to(precious.parent)
     assert "it is a link" in retorta("clean", "--yes").stdout

@@ -82,3 +82,21 @@ def test_no_cell_is_a_formula_whatever_the_spreadsheet_splits_at(texts, delimite
 
 def test_nothing_to_compare_is_said(retorta):
     assert "No run here has been evaluated" in retorta.refuses("compare")
+
+
+def test_a_run_that_diverged_or_left_half_a_file_troubles_no_verb(retorta):
+    code = "def run(job):\n    job.event('eval', loss=float('inf'))\n    job.report(valid_loss=float('nan'))\n"
+    retorta.add_job(code=code)
+    retorta("job=count", "device=cpu", "name=a")
+    assert retorta.status("a")["metrics"] == {"valid_loss": None}
+    for content in ('{"valid_loss": ', "[1]"):
+        retorta.write("runs/a/metrics.json", content)
+        assert (retorta.status("a")["metrics"], compared(retorta, "a")[0]["rank"]) == ({}, None)
+    retorta.write("runs/a/config.yaml", "{")
+    assert "config.yaml is missing or damaged" in retorta.refuses("show", "a")
+
+
+def test_export_does_not_guess_which_way_a_figure_is_good(retorta):
+    retorta.add_job(code="def run(job):\n    job.report(valid_charm=job.config.seed)\n")
+    retorta("job=count", "device=cpu", "name=s", "-m", "seed=1,2")
+    assert "--by valid_charm:max" in retorta.refuses("export", "s")

@@ -234,3 +234,12 @@ def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, 
     assert all((run / name).exists() for name in ("model/model.safetensors", "code/launcher", "job.sbatch"))
     assert cluster.call("sbatch", "--wait", "run.sbatch").returncode == 0
     assert len(cluster.status(AWKWARD)["attempts"]) == 1
+
+
+def test_a_resume_that_slurm_refuses_leaves_the_run_as_it_was(cluster):
+    cluster.add_job(code="def run(job):\n    1 / 0\n")
+    cluster(*COUNT, "name=a", "--wait", expect=1)
+    stored = [cluster.folder / "runs/a" / name for name in ("config.yaml", "job.sbatch")]
+    before = [file.read_text() for file in stored]
+    assert "Slurm refused" in cluster("resume", "a", "cluster.directives=[--licenses=absent]", expect=2).stderr
+    assert [file.read_text() for file in stored] == before

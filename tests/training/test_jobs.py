@@ -293,7 +293,9 @@ class TestTeacherCache:
         )
         run = train(*words, "job.teacher_cache=1M", "name=partial")
         assert 0 < self.cached(run)["train"][0] < 1000
-        assert sum(file.stat().st_size for file in tmp_path.glob("runs/.cache/teachers/**/*.safetensors")) <= 2**20
+        assert (
+            sum(file.stat().st_size for file in tmp_path.glob("runs/.retorta-cache/teachers/**/*.safetensors")) <= 2**20
+        )
         assert losses(run) == pytest.approx(losses(train(*words, "job.teacher_cache=0", "name=live")), rel=1e-6)
 
 
