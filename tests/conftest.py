@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,9 @@ settings.load_profile("seeded")
 # Tests may be run on a cluster, or in a shell that points at a sandbox. They talk to their own Slurm only.
 for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_"))]:
     del os.environ[name]
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
