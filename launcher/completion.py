@@ -11,6 +11,7 @@ from launcher import cli
 from launcher.commands.selection import split_words
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
+from launcher.config.sources import options_of
 from launcher.errors import RequestError
 from launcher.runs.folder import list_runs
 from launcher.runs.sweeps import list_sweeps
@@ -87,8 +88,6 @@ def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
 
 def _values(key: str, begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
     if key in _GROUPS:
-        from launcher.config.sources import options_of  # with Hydra, which names do without
-
         yield from options_of(key)
     elif key == "after":
         yield from _names(words)

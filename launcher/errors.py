@@ -30,3 +30,7 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(wrong, known, n=1, cutoff=0.7):
         return f"did you mean {nearest[0]}?"
     return f"choose from {', '.join(known)}."
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]

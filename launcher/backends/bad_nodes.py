@@ -1,7 +1,6 @@
 """The nodes that failed a GPU check, which this user's runs avoid for a day. A file stands for each."""
 
 import contextlib
-import os
 import time
 from collections.abc import Collection
 from pathlib import Path
@@ -9,6 +8,7 @@ from urllib.parse import quote
 
 from launcher.backends import slurm
 from launcher.config.schema import Config
+from launcher.locations import user_state
 
 _AVOIDED_S = 86400
 
@@ -35,5 +35,4 @@ def leave_room(config: Config, excluded: Collection[str]) -> bool:
 
 
 def _folder(cluster: str) -> Path:
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return state / "retorta" / "bad-nodes" / quote(cluster, safe="")
+    return user_state() / "bad-nodes" / quote(cluster, safe="")

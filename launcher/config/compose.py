@@ -6,20 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.core.config_store import ConfigStore
-from hydra.core.plugins import Plugins
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
 from launcher.config.fields import build
+from launcher.config.merge_cache import merged_files
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
-from launcher.config.sources import ConfFolders, find_file, options_of
-from launcher.errors import RequestError, suggest
-
-_GROUP_DEFAULTS = {"cluster": "local", "env": None, "job": None, "experiment": None}
+from launcher.config.sources import GROUP_DEFAULTS, find_file, options_of
+from launcher.errors import RequestError, first_line, suggest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +36,7 @@ class Composer:
     def __call__(self, words: list[str]) -> Composed:
         choices, overrides = _choose_files(parse_overrides(words))
         if repr(choices) not in self._files:
-            self._files[repr(choices)] = _compose_files(choices)
+            self._files[repr(choices)] = merged_files(choices)
         from_files, chosen = self._files[repr(choices)]
         if not chosen["job"] and self.default_job:
             return self([*words, f"job={self.default_job}"])
@@ -70,7 +62,7 @@ class Composer:
 
 def _choose_files(overrides: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
     """The option of each group that was named, and the other overrides."""
-    choices = {group: str(overrides.pop(group)) for group in _GROUP_DEFAULTS if group in overrides}
+    choices = {group: str(overrides.pop(group)) for group in GROUP_DEFAULTS if group in overrides}
     wanted_env = choices.pop("env", None)
     for group, option in choices.items():
         if not _is_option(group, option):
@@ -93,40 +85,20 @@ def _environment_without_file(option: str) -> dict[str, Any]:
     return {"env.venv" if is_venv else "env.conda": option}
 
 
-def _compose_files(choices: dict[str, str]) -> tuple[Any, dict[str, str | None]]:
-    """The merged YAML files, and the option that each group ended with."""
-    root = {
-        "defaults": ["_self_", *({group: option} for group, option in _GROUP_DEFAULTS.items())],
-        "hydra": {"searchpath": [f"{ConfFolders.scheme()}://conf"]},
-    }
-    ConfigStore.instance().store("retorta_root", root)
-    Plugins.instance().register(ConfFolders)
-    quoted = [f"{group}='{option}'" for group, option in choices.items()]
-    try:
-        with hydra.initialize(version_base="1.3", config_path=None):
-            composed = hydra.compose("retorta_root", quoted, return_hydra_config=True)
-    except MissingConfigException as error:
-        raise RequestError(
-            f"A defaults list names {error.missing_cfg_file}, which is in no conf folder: mend the name."
-        ) from None
-    except (HydraException, ValueError) as error:
-        raise RequestError(f"The files in conf/ do not compose: {_first_line(error)}") from None
-    chosen = {group: composed.hydra.runtime.choices[group] for group in _GROUP_DEFAULTS}
-    without_hydra = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    return OmegaConf.to_container(without_hydra) or {}, chosen
-
-
 def _resolve(defaults: dict[str, Any], from_files: dict[str, Any], overrides: dict[str, Any]) -> Any:
     """Plain values. Overrides go in first, so that `${train.lr}` in a file sees the command line's."""
     merged = _merge(defaults, from_files)
     if not re.search(r"\$\{|\?\?\?", repr(from_files)):  # OmegaConf would be most of the time of a sweep
         return with_overrides(merged, overrides)
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     try:
         escaped = with_overrides(merged, {key: _literal(value) for key, value in overrides.items()})
         return OmegaConf.to_container(OmegaConf.create(escaped), resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None) or "a key"
-        raise RequestError(f"Cannot work out {key} ({_first_line(error)}): give it a plain value.") from None
+        raise RequestError(f"Cannot work out {key} ({first_line(error)}): give it a plain value.") from None
 
 
 def with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -150,7 +122,3 @@ def _literal(value: Any) -> Any:
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
     return value
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

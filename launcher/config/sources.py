@@ -4,20 +4,18 @@ They are read here, not by Hydra, to keep values as written: YAML 1.1 makes 4320
 `007` and false of `no`.
 """
 
-import builtins
+import hashlib
 import re
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from hydra.core.object_type import ObjectType
-from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from launcher.errors import RequestError
 from launcher.locations import shipped
 from launcher.text import detect_encoding
+
+GROUP_DEFAULTS = {"cluster": "local", "env": None, "job": None, "experiment": None}
 
 _SUFFIXES = (".yaml", ".yml")
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
@@ -49,6 +47,12 @@ def find_file(config_path: str) -> Path | None:
     stem = config_path.removesuffix(".yaml")
     candidates = (folder / (stem + suffix) for folder in conf_folders() for suffix in _SUFFIXES)
     return next((path for path in candidates if path.is_file()), None)
+
+
+def fingerprint(config_path: str) -> str | None:
+    """Of the text that a Hydra path stands for now; None if there is no such file."""
+    path = find_file(config_path)
+    return hashlib.sha256(_read_text(path).encode()).hexdigest() if path else None
 
 
 def options_of(group: str) -> set[str]:
@@ -149,35 +153,3 @@ def _find_slip(text: str, path: Path, slips: dict[str, str] = _BREAKING) -> str 
             line = text.count("\n", 0, found.start()) + 1
             return f"{path}, line {line}: {advice}."
     return None
-
-
-class ConfFolders(ConfigSource):
-    @staticmethod
-    def scheme() -> str:
-        return "retorta"
-
-    def available(self) -> bool:
-        return True
-
-    def is_group(self, config_path: str) -> bool:
-        return any((folder / config_path).is_dir() for folder in conf_folders())
-
-    def is_config(self, config_path: str) -> bool:
-        return find_file(config_path) is not None
-
-    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
-        return [] if results_filter is ObjectType.GROUP else sorted(options_of(config_path))
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        path = find_file(config_path)
-        assert path, "Hydra asks is_config first"
-        text, values = read_yaml(path)
-        try:
-            config = OmegaConf.create(values)
-        except OmegaConfBaseException as error:
-            raise RequestError(f"{path}: the value of {error.full_key} has an unfinished ${{...}}.") from None
-        # Hydra looks for `# @package` only above the first other line, even if that is `---`.
-        header = self._get_header_dict(re.sub(r"^--- *$", "", text, flags=re.MULTILINE))
-        if config_path.startswith("experiment/"):  # there is no `experiment` section that it could mean
-            header["package"] = header["package"] or "_global_"
-        return ConfigResult(self.provider, self.full_path(), config, header)

@@ -2,13 +2,13 @@
 
 import contextlib
 import dataclasses
-import os
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 from launcher import files
 from launcher.config.units import format_mib, parse_mib
+from launcher.locations import user_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,5 +46,4 @@ def read_measurements(slurm_cluster: str) -> dict[str, Measurement]:
 
 def _folder(slurm_cluster: str) -> Path:
     """By Slurm's own name of the cluster, as several clusters may share a home."""
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    return state / "retorta" / "gpus" / quote(slurm_cluster, safe="")
+    return user_state() / "gpus" / quote(slurm_cluster, safe="")
