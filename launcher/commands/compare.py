@@ -7,7 +7,7 @@ from launcher.commands.reporting import print_json
 from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.results.comparison import Comparison, brief_setting, compare
-from launcher.results.history import format_figure, format_setting, is_number, read_histories
+from launcher.results.history import History, format_figure, format_setting, is_number, read_histories
 from launcher.results.tables import Cell, format_csv, format_table, printable
 
 EXAMPLES = """\
@@ -35,6 +35,7 @@ def main(args: argparse.Namespace) -> int:
     runs, were_named = select_runs(args.runs)
     histories = read_histories(runs)
     if not were_named:
+        histories = list(filter(_is_readable, histories))
         judged = {row.name for row in compare(histories, args.by).rows if row.figures}
         histories = [history for history in histories if history.name in judged and not history.settings["debug"]]
     if not histories:
@@ -48,6 +49,14 @@ def main(args: argparse.Namespace) -> int:
     else:
         _print_table(comparison)
     return 0
+
+
+def _is_readable(history: History) -> bool:
+    try:
+        return bool(history.config)
+    except RequestError as error:
+        print(printable(f"{history.name} is left out. {error}"), file=sys.stderr)
+        return False
 
 
 def _for_spreadsheet(comparison: Comparison) -> list[list[Cell]]:

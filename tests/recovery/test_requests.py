@@ -57,6 +57,7 @@ def test_a_site_that_forbids_requeueing_gets_a_successor_which_keeps_the_depende
     old = cluster.status("a")["slurm_job_id"]
     behind = f"--dependency=afterok:{old}", "--kill-on-invalid-dep=yes", "--wrap=cp runs/a/metrics.json seen"
     cluster.call("sbatch", *behind)
+    cluster(*ON_CARBONO, "job=count", "name=children", "after=a", "-m", "seed=1,2")
     cluster.call("scontrol", "update", f"JobId={old}", "Requeue=0")
     cluster.call("scancel", "--batch", "--signal=USR1", old)
     assert waiting.wait(200) == 0
@@ -64,6 +65,7 @@ def test_a_site_that_forbids_requeueing_gets_a_successor_which_keeps_the_depende
     assert (story(cluster, "slurm_job_id", "successor"), new != old) == ([(old, new), (new, None)], True)
     assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 101))
     wait_until((cluster.folder / "seen").exists)
+    assert [cluster.wait(f"children-{number}")["state"] for number in (0, 1)] == ["completed"] * 2
 
 
 def test_a_site_that_forbids_changing_a_job_gets_a_successor_and_no_held_job(cluster):

@@ -96,6 +96,15 @@ def test_a_run_that_diverged_or_left_half_a_file_troubles_no_verb(retorta):
     assert "config.yaml is missing or damaged" in retorta.refuses("show", "a")
 
 
+def test_a_damaged_run_does_not_keep_the_others_from_being_compared(retorta):
+    retorta.add_job(code="def run(job):\n    job.report(valid_loss=job.config.seed)\n")
+    retorta("job=count", "device=cpu", "name=s", "-m", "seed=1,2")
+    retorta.write("runs/s-0/config.yaml", "{")
+    answer = retorta("compare", "--json")
+    assert json.loads(answer.stdout)["name"] == "s-1"
+    assert "s-0 is left out" in answer.stderr
+
+
 def test_export_does_not_guess_which_way_a_figure_is_good(retorta):
     retorta.add_job(code="def run(job):\n    job.report(valid_charm=job.config.seed)\n")
     retorta("job=count", "device=cpu", "name=s", "-m", "seed=1,2")
