@@ -111,6 +111,7 @@ def run_peer(work: Work, turns: Turns, settings: list[str]) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     torch.set_num_threads(work.threads)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as Retorta does: it would plan anew for each padded length
 
     class InTurns(transformers.TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:

@@ -44,6 +44,8 @@ def use_allocation(job: Job) -> None:
             # Packed micro-batches all differ in size, which would fragment segments of a fixed size.
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(job.device)
+        # From Hopper on, torch prefers cuDNN's attention, which takes up to a second to plan for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
 
