@@ -1,6 +1,6 @@
 """The launcher beside hydra-submitit-launcher, on a Slurm of its own (tools/slurm-sandbox).
 
-    python -m benchmarks.launching [--repeats 5]
+    python -m benchmarks.launching [--repeats 20]
 
 Each side runs `true` on one CPU, in turn. The peer's prompt returns only with the result.
 """
@@ -53,6 +53,8 @@ def _compare(ours: Path, peer: Path, repeats: int) -> None:
         )
         times = []
         for folder, words in commands:
+            # The sandbox starts jobs once a second, so each round begins at another point of that second.
+            time.sleep((index / repeats - time.time()) % 1)
             times.append(_seconds(folder, words))
             _drain()
         rounds.append(times)
@@ -71,7 +73,7 @@ def _many_runs(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=20)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as peer, running_sandbox():
         _compare(Path(ours), Path(peer), args.repeats)
