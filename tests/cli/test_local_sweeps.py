@@ -9,6 +9,8 @@ import pytest
 
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNT = ("job=count", "device=cpu")
 SCRIPT = ("job=script", "device=cpu")
 

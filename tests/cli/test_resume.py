@@ -10,6 +10,8 @@ import yaml
 
 from support import COUNTING_JOB, wait_until
 
+pytestmark = pytest.mark.slow
+
 COUNT = ("job=count", "device=cpu")
 BROKEN = "def run(job):\n    1 / 0\n"
 PICKY = """

@@ -9,6 +9,8 @@ import pytest
 
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ("job=script", "device=cpu")
 SAVING_PROGRAM = """
     import os, pathlib, signal, sys, time

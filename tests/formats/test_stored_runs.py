@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 from launcher.runs.folder import FORMAT_VERSION
 from record import PLACE, text_files
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1), autouse=True)
 def stored(request, retorta):

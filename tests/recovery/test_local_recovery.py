@@ -8,6 +8,8 @@ import pytest
 
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 OWN = ("job=count", "device=cpu", "name=a")
 DIE = "import os; os.kill(os.getpid(), 9)"
 
@@ -84,7 +86,6 @@ def test_a_hang_logs_each_ranks_stack(retorta):
     assert attempts(retorta, "fault") == ["hang"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "work",
     [

@@ -4,6 +4,8 @@ import pytest
 
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def files_in(retorta):
     return {

@@ -2,10 +2,13 @@ import csv
 import io
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from launcher.results.tables import format_csv
+
+pytestmark = pytest.mark.slow
 
 
 def compared(retorta, *words):

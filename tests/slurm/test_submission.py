@@ -12,7 +12,7 @@ import pytest
 
 from support import COUNTING_JOB, ON_CARBONO, ROOT, missing, wait_until
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 COUNT = (*ON_CARBONO, "job=count")
 AWKWARD = "ação \"1\" 'b' $HOME `id` #2 100%j a:b"
 
@@ -140,7 +140,6 @@ def test_a_venv_is_activated_after_the_clusters_modules(cluster):
     assert (Path(metrics["prefix"]).name, Path(metrics["cuda"]).name) == ("meu venv", "cuda")
 
 
-@pytest.mark.slow
 def test_basetorch_is_activated_by_a_real_conda(cluster):
     if not shutil.which("micromamba"):
         missing("micromamba is not installed: the sandbox needs it to make its conda")
@@ -185,7 +184,6 @@ def test_a_second_script_for_a_failed_run_brings_its_own_settings(cluster):
     assert (len(cluster.status("a")["attempts"]), cluster.status("a")["metrics"]) == (2, {"limit": 2**30})
 
 
-@pytest.mark.slow
 def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster, models):
     words = "job=finetune", f"job.model={models['gpt2']}", "train.max_steps=130", "refit.every_samples=1000"
     words += "refit.mode=always", "train.samples=0"
@@ -200,7 +198,6 @@ def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster,
     assert (skipped["step"], "memory is short" in skipped["reason"]) == (125, True)
 
 
-@pytest.mark.slow
 def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
     cluster(*COUNT, "name=a", "job.steps=50", "job.pause=0.1")
     wait_until(lambda: cluster.events("a", "step"))
@@ -211,7 +208,6 @@ def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
     assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 51))
 
 
-@pytest.mark.slow
 def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, retorta, models):
     words = (
         "job=distill",

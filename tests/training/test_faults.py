@@ -19,12 +19,11 @@ from launcher.runtime.diagnosis import is_disk_full
 from results import COMPARABLE, assert_same_bits, assert_same_training, weights_of
 from support import events_of
 
+pytestmark = pytest.mark.slow
+
 GPT2 = ("job=finetune", "job.model={gpt2}")
-slow = pytest.mark.slow
-LAYOUTS = pytest.mark.parametrize(
-    ("ranks", "parallel"), [(1, "auto"), pytest.param(2, "ddp", marks=slow), pytest.param(2, "fsdp", marks=slow)]
-)
-ONE_OR_TWO = pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+LAYOUTS = pytest.mark.parametrize(("ranks", "parallel"), [(1, "auto"), (2, "ddp"), (2, "fsdp")])
+ONE_OR_TWO = pytest.mark.parametrize("ranks", [1, 2])
 
 
 @pytest.fixture
@@ -67,7 +66,6 @@ def _shrink_twice(_rank):
     Job.shrinks = property(lambda _: 2, lambda *_: None)
 
 
-@slow
 def test_sharded_ranks_leave_on_running_out_of_memory_and_go_on_once_shrunk(train, faulty):
     words = *COMPARABLE, *faulty(holds=110, rank=1), "train.parallel=fsdp"
     with pytest.raises(torch.OutOfMemoryError):
@@ -95,7 +93,6 @@ def test_skipping_for_too_long_stops_the_run_also_across_attempts(train, faulty,
     assert not (run / "model").exists()
 
 
-@slow
 def test_sharded_ranks_lower_their_loss_scale_together(train, faulty):
     words = *COMPARABLE, *faulty(spoiled_passes=(1, 1), rank=0), "train.precision=fp16", "train.batch_size=4"
     run = train(*words, "train.max_steps=3", "train.parallel=fsdp", ranks=2)
@@ -172,7 +169,6 @@ def _die_in_the_third_save(rank):
     torch.save = save_or_die
 
 
-@slow
 def test_a_rank_that_is_killed_while_saving_leaves_the_checkpoint_before(train, tmp_path):
     words = *GPT2, "train.parallel=fsdp", "train.save_steps=1"
     with pytest.raises(ChildProcessError):

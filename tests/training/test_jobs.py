@@ -13,6 +13,8 @@ import tiny
 from launcher.errors import JobError, RequestError
 from support import events_of, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 GPT2 = ("job=finetune", "job.model={gpt2}")
 DISTILL = ("job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}")
 
@@ -191,7 +193,6 @@ def test_the_micro_batch_does_not_change_the_curve(train):
     assert losses(cut) == pytest.approx(losses(whole), rel=1e-5)
 
 
-@pytest.mark.slow
 def test_compiling_does_not_change_the_curve(train):
     words = "job=finetune", "job.model={llama}", "train.dropout=0"
     assert losses(train(*words, "train.compile=true", "name=a")) == pytest.approx(

@@ -16,6 +16,8 @@ from jobs.training.losses import Distillation
 from launcher.api import Job, Memory
 from support import events_of, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 GPT2 = ("job=finetune", "job.model={gpt2}")
 DISTILL = ("job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}")
 ROUNDS = ("refit.mode=always", "refit.every_samples=16", "refit.new_tokens=300")

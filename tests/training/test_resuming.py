@@ -10,6 +10,8 @@ import tiny
 from launcher.errors import JobError
 from support import events_of, wait_until, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 GPT2 = ("job=finetune", "job.model={gpt2}")
 DISTILL = ("job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}")
 
@@ -47,7 +49,6 @@ def test_the_comparison_can_fail(train):
     assert weights(train(*GPT2)) != weights(train(*GPT2, "seed=1"))
 
 
-@pytest.mark.slow
 def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models):
     words = (
         "job=finetune",
