@@ -1,13 +1,13 @@
 """Keeping Hydra's last merge of each choice of files: importing and starting it is half the time of a command."""
 
 import contextlib
-import hashlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from launcher import __version__, files
+from launcher.checking.identity import digest
 from launcher.checking.tokens import holds_token
 from launcher.config.sources import find_file, fingerprint, read_yaml
 
@@ -30,7 +30,7 @@ def merged_files(choices: dict[str, str]) -> tuple[dict[str, Any], dict[str, str
 
 
 def _file(choices: dict[str, str]) -> Path:
-    key = hashlib.sha256(json.dumps([__version__, choices], sort_keys=True).encode()).hexdigest()[:16]
+    key = digest([__version__, choices])[:16]
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "retorta", "merged", f"{key}.json")
 
 

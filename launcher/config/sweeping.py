@@ -10,7 +10,7 @@ import re
 
 from launcher.config.overrides import split_override
 from launcher.config.sources import options_of
-from launcher.errors import RequestError
+from launcher.errors import RequestError, first_line
 
 MAX_POINTS = 1000
 
@@ -72,7 +72,7 @@ def _evaluate(key: str, text: str) -> list[str]:
         else:
             values = [override.get_value_element_as_str()]
     except (HydraException, ValueError) as error:
-        said = str(error).strip().partition("\n")[0]
+        said = first_line(error)
         raise RequestError(f"Cannot read {key}={text} ({said}): write it as in a,b,c or range(1,5).") from None
     if not values:
         raise RequestError(f"{key}={text} gives no values: check its bounds or its pattern.")

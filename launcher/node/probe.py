@@ -14,6 +14,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar, cast
 
+from launcher.errors import first_line
+
 T = TypeVar("T")
 
 # With this process's import path, the child finds the same launcher and the same torch.
@@ -84,6 +86,6 @@ def serve(descriptor: int) -> None:
             try:
                 pipe.send((function(*arguments), None))
             except Exception as error:
-                first_line = str(error).strip().partition("\n")[0][:300].rstrip(". ")
-                pipe.send((None, first_line or type(error).__name__))
+                said = first_line(error)[:300].rstrip(". ")
+                pipe.send((None, said or type(error).__name__))
             signal.alarm(0)
