@@ -12,7 +12,7 @@ from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
 from launcher.config.units import format_bytes, parse_mib
-from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, suggest
+from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, is_out_of_gpu_memory, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
 from launcher.planning.estimates import Estimate, Place
@@ -41,6 +41,7 @@ __all__ = [
     "detect_encoding",
     "format_bytes",
     "get_run",
+    "is_out_of_gpu_memory",
     "list_runs",
     "parse_mib",
     "remove_drafts",

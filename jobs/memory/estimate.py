@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from jobs.memory.shapes import Shape
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}  # as in jobs/models/head.py, which needs torch
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
@@ -123,6 +123,16 @@ def frozen_bytes(shape: Shape, value_bytes: int, quantize: str, shards: int = 1)
 def whole_layer_bytes(parameters: float, trained: float, value_bytes: int) -> int:
     """Under FSDP: a layer as it arrives, as it is used, and the next; its gradient, and two on their way in fp32."""
     return int(3 * parameters * value_bytes + trained * (value_bytes + 8))
+
+
+def chunk_logits(device: str, *, is_fused: bool) -> int:
+    """A fused loss keeps so much less of a logit that it can take twice as many."""
+    return CHUNK_LOGITS[device] * (1 + is_fused)
+
+
+def padded_vocabulary(vocabulary: int, device: str, value_bytes: int) -> int:
+    """cuBLAS has its fast 16-bit kernels only for multiples of 8, and the fastest for those of 64."""
+    return -(-vocabulary // 64) * 64 if device == "cuda" and value_bytes == 2 and vocabulary % 8 else vocabulary
 
 
 def logits_bytes(targets: int, vocabulary: int, device: str, value_bytes: int, *, distils: bool) -> float:

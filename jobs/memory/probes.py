@@ -13,6 +13,7 @@ from jobs.models.network import Network
 from jobs.parallel.sharding import own_part
 from jobs.training.batches import MicroBatchLimit, size_of
 from jobs.training.objective import MicroBatch, Objective
+from launcher.api import is_out_of_gpu_memory
 
 # A GPU's attention pads what it keeps to multiples of 32 tokens, which would bend the fit.
 _LENGTHS = {"cpu": (4, 12, 20), "cuda": (32, 64, 96)}
@@ -67,7 +68,9 @@ def rehearse_on_gpu(network: Network, tokens: int, longest: int, ballast_bytes: 
         ballast = torch.empty(ballast_bytes, dtype=torch.uint8, device=device)
         rehearse(network, tokens, longest)
         del ballast
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_gpu_memory(error):
+            raise
         return math.inf
     return torch.cuda.max_memory_allocated(device) - before
 

@@ -46,6 +46,10 @@ def use_allocation(job: Job) -> None:
         torch.cuda.set_device(job.device)
         # From Hopper on, torch prefers cuDNN's attention, which takes up to a second to plan for each new length.
         torch.backends.cuda.enable_cudnn_sdp(False)
+    else:
+        # oneDNN, which multiplies in 16 bits, would keep a kernel and its buffers for each length that it meets.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
 

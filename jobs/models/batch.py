@@ -11,7 +11,7 @@ from torch import Tensor
 
 from jobs.data.encoding import IGNORED, Encoded
 from jobs.models.locate import Family
-from jobs.models.packing import Packing
+from jobs.models.packing import Packing, make_spans
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,14 +22,25 @@ class Batch:
     targets: Tensor
 
 
+@dataclasses.dataclass(frozen=True)
+class PackingStyle:
+    """What a model's attention needs to know of a packed row, on its device."""
+
+    flash_dtype: torch.dtype | None
+    with_grid: bool
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """From pinned memory, the copy does not wait for the GPU."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
-def collate(examples: Sequence[Encoded], model: Any, family: Family, *, packed: bool) -> Batch:
+def collate(examples: Sequence[Encoded], model: Any, family: Family, packed: PackingStyle | None) -> Batch:
+    def send(array: NDArray[Any]) -> Tensor:
+        return to_device(torch.from_numpy(array), model.device)
+
     def tensor(array: NDArray[Any]) -> Tensor:
-        return to_device(torch.from_numpy(array.astype(np.int64)), model.device)
+        return send(array.astype(np.int64))
 
     def join(rows: list[NDArray[Any]], filler: int) -> NDArray[Any]:
         if packed:
@@ -52,10 +63,10 @@ def collate(examples: Sequence[Encoded], model: Any, family: Family, *, packed: 
         if family != "causal":
             arguments["attention_mask"] = tensor(join([np.ones(length) for length in lengths], 0))
     elif family == "seq2seq":
-        arguments["packing"] = Packing(lengths, decoder_lengths=[len(row) for row in shifted])
+        sides = (make_spans(side, send, with_grid=packed.with_grid) for side in (lengths, list(map(len, shifted))))
+        arguments["packing"] = Packing(next(sides), next(sides), packed.flash_dtype)
     else:
-        starts = tensor(np.cumsum([0, *lengths[:-1]])) if family == "classifier" else None
-        arguments["packing"] = Packing(lengths, first_positions=starts)
+        arguments["packing"] = Packing(make_spans(lengths, send, with_grid=packed.with_grid), None, packed.flash_dtype)
         # RoBERTa counts positions from just after its padding id.
         first = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
         offset = first + 1 if family == "classifier" and first is not None else 0

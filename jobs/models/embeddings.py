@@ -7,15 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from jobs.models.network import Network
+from jobs.parallel.sharding import editing, own_rows_from
 
 _USUAL_SIZE = 0.15  # the standard deviation of GPT-2's embeddings, which are among the larger
-
-
-def tables(network: Network) -> list[nn.Parameter]:
-    """Input embeddings, and the output layer's weight and bias unless they are tied or absent."""
-    layers = network.model.get_input_embeddings(), network.model.get_output_embeddings()
-    found = (getattr(layer, name, None) for layer in layers for name in ("weight", "bias"))
-    return list({id(table): table for table in found if table is not None}.values())
 
 
 def row_count(network: Network) -> int:
@@ -33,14 +27,15 @@ def reserve(network: Network, used: int, rows: int) -> None:
     """Have at least `rows` rows. The new ones are the average of those in use, so the model all but ignores them."""
     before = row_count(network)
     resize(network, max(rows, before))
-    for table in tables(network):
+    for table in network.tables() if rows > before else ():
         table[before:] = table[:used].mean(0)
 
 
 @torch.no_grad()
 def start_as_mean_of_parts(network: Network, first: int, parts: list[list[int]]) -> None:
-    for table in tables(network) if parts else ():
-        table[first : first + len(parts)] = torch.stack([table[run].float().mean(0) for run in parts])
+    for table in network.tables() if parts else ():
+        with editing(table) as whole:
+            whole[first : first + len(parts)] = torch.stack([whole[run].float().mean(0) for run in parts])
 
 
 class NewRows:
@@ -48,7 +43,7 @@ class NewRows:
     and the optimizer sees fp32 copies of these rows."""
 
     def __init__(self, network: Network, first: int, *, alone: bool) -> None:
-        self._tables, self._first = tables(network), first
+        self._network, self._first = network, first
         # T5's embeddings are some 200 times as large as others'. At the common rate, a new row would stay
         # too close to its parts for the model ever to tell "ã" from "a".
         self._speeds = [max(table[:1024].detach().float().std().item() / _USUAL_SIZE, 1) for table in self._tables]
@@ -56,6 +51,10 @@ class NewRows:
         for index, table in enumerate(self._tables if alone else ()):
             self.parameters[f"new_rows.{index}"] = nn.Parameter(table[first:].detach().to(torch.float32, copy=True))
             table.requires_grad_(True)
+
+    @property
+    def _tables(self) -> list[nn.Parameter]:
+        return self._network.tables()  # which sharding replaces
 
     def stands_for(self, parameter: Tensor) -> bool:
         return bool(self.parameters) and any(parameter is table for table in self._tables)
@@ -67,7 +66,8 @@ class NewRows:
             if table.grad is not None:  # none on a rank without examples
                 rows.grad = table.grad[self._first :].to(torch.float32, copy=True)
                 table.grad.zero_()
-        trained = [rows.data for rows in self.parameters.values()] or [t.data[self._first :] for t in self._tables]
+        trained = [rows.data for rows in self.parameters.values()]
+        trained = trained or [own_rows_from(table, self._first) for table in self._tables]
         hastened = [(rows, rows.clone(), speed) for rows, speed in zip(trained, self._speeds, strict=True) if speed > 1]
         yield
         for moved, before, speed in hastened:

@@ -5,6 +5,7 @@ them exists, and none for a prompt.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
+from jobs.memory.estimate import chunk_logits, padded_vocabulary
+from jobs.models.compiler import compiled
+
+Loss = Callable[..., Tensor]
+"""From a chunk's logits and further tensors, the sum of its losses. It may be compiled, so it only computes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,63 +29,113 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
+    def projection(self) -> "Projection":
+        """To be made once for all chunks, as it may copy the weights."""
+        if self.layer is None:
+            return Projection()
+        width = padded_vocabulary(len(self.layer.weight), self.layer.weight.device.type, self.dtype.itemsize)
+        bias = None if self.layer.bias is None else _cast_and_pad(self.layer.bias, self.dtype, width)
+        return Projection(_cast_and_pad(self.layer.weight, self.dtype, width), bias)
+
     def finish(self, raw: Tensor) -> Tensor:
-        """What the model does to its output layer's result, in at least fp32."""
+        """From a projection's result to logits: what the model does after its output layer, in at least fp32."""
+        if self.layer and raw.shape[-1] > self.layer.out_features:
+            raw = raw[..., : self.layer.out_features]
         logits = raw.to(torch.promote_types(raw.dtype, torch.float32))
         if self.scale != 1:
             logits = logits * self.scale
         return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
 
-    def chunks(self, features: Tensor) -> Iterator[slice]:
+    def chunks(self, features: Tensor, *, is_fused: bool = False) -> Iterator[slice]:
         width = self.layer.out_features if self.layer else features.shape[1]
-        count = math.ceil(len(features) * width / CHUNK_LOGITS[features.device.type])
+        count = math.ceil(len(features) * width / chunk_logits(features.device.type, is_fused=is_fused))
         rows = math.ceil(len(features) / count)
         return (slice(start, start + rows) for start in range(0, len(features), rows))
 
-    @torch.no_grad()
-    def logits(self, features: Tensor) -> Tensor:
-        return self.finish(self._project(features, self._weight()))
+    def backward(
+        self,
+        features: Tensor,
+        loss: Loss,
+        arguments_for: Callable[[slice], tuple[Tensor, ...]],
+        factor: Tensor,
+        *,
+        compiles: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """Sum `loss(logits, *arguments_for(rows))` over the chunks, and differentiate `factor` times that.
 
-    def backward(self, features: Tensor, loss_of: Callable[[Tensor, slice], Tensor], factor: Tensor) -> Tensor:
-        """Return the sum of `loss_of(logits, rows)` over the chunks, and backpropagate `factor` times it."""
-        weight, plain = self._weight(), features.detach()
-        feature_grad, losses = torch.empty_like(plain), []
-        for rows in self.chunks(plain):
-            raw = self._project(plain[rows], weight).requires_grad_()
-            loss = loss_of(self.finish(raw), rows)
-            (grad,) = torch.autograd.grad(loss * factor, raw)
-            losses.append(loss.detach())
-            del raw, loss
-            feature_grad[rows] = grad if weight is None else grad @ weight
-            self._accumulate(grad, plain[rows])
+        The layer's own gradient is added to. Return the sum, and the gradient of the features.
+        """
+        project, features, is_fused = self.projection(), features.detach(), compiles and self.layer is not None
+        differentiate = compiled(_differentiate_as_one_graph) if is_fused else _differentiate
+        feature_grad, sums = torch.empty_like(features), []
+        for rows in self.chunks(features, is_fused=is_fused):
+            grad, chunk_sum = differentiate(self, loss, factor, project(features[rows]), *arguments_for(rows))
+            sums.append(chunk_sum)
+            feature_grad[rows] = grad if project.weight is None else grad @ project.weight
+            self._accumulate(grad, features[rows])
             del grad
-        features.backward(feature_grad)
-        return torch.stack(losses).sum()
-
-    def _weight(self) -> Tensor | None:
-        return self.layer.weight.detach().to(self.dtype) if self.layer else None
-
-    def _project(self, features: Tensor, weight: Tensor | None) -> Tensor:
-        if self.layer is None or weight is None:
-            return features
-        bias = None if self.layer.bias is None else self.layer.bias.detach().to(self.dtype)
-        return nn.functional.linear(features.to(self.dtype), weight, bias)
+        return torch.stack(sums).sum(), feature_grad
 
     def _accumulate(self, logit_grad: Tensor, features: Tensor) -> None:
         """In place: autograd would allocate a gradient the size of the embeddings for every chunk."""
         if self.layer is None:
             return
-        weight, bias, features = self.layer.weight, self.layer.bias, features.to(self.dtype)
+        weight, bias, count = self.layer.weight, self.layer.bias, self.layer.out_features
         if weight.requires_grad:
-            if weight.grad is None:
-                weight.grad = (logit_grad.T @ features).to(weight.dtype)
-            elif weight.dtype == self.dtype:
-                weight.grad.addmm_(logit_grad.T, features)
-            else:
-                weight.grad.add_(logit_grad.T @ features)
+            is_first = weight.grad is None
+            weight.grad = torch.empty_like(weight) if weight.grad is None else weight.grad
+            # Of a padded vocabulary, only the last few rows then take the slow kernel.
+            aligned = count if logit_grad.shape[1] == count else count - count % 8
+            for rows in (slice(0, aligned), slice(aligned, count))[: 1 + (aligned < count)]:
+                _add_product(weight.grad[rows], logit_grad.T[rows], features.to(self.dtype), overwrites=is_first)
         if bias is not None and bias.requires_grad:
-            summed = logit_grad.sum(0, dtype=bias.dtype)
+            summed = logit_grad.sum(0, dtype=bias.dtype)[:count]
             bias.grad = summed if bias.grad is None else bias.grad.add_(summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """The output layer in the precision of the run. On a GPU it has rows of zeros, up to a size that is fast."""
+
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __call__(self, features: Tensor) -> Tensor:
+        if self.weight is None:
+            return features
+        return nn.functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
+
+
+def _cast_and_pad(table: Tensor, dtype: torch.dtype, rows: int) -> Tensor:
+    if rows == len(table):
+        return table.detach().to(dtype)
+    padded = table.new_empty((rows, *table.shape[1:]), dtype=dtype)
+    padded[: len(table)], padded[len(table) :] = table.detach(), 0
+    return padded
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrites: bool) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=not overwrites)
+    elif total.is_cuda:  # which alone multiplies 16-bit matrices straight into fp32
+        torch.addmm(total, left, right, total.dtype, beta=not overwrites, out=total)
+    else:
+        (total.copy_ if overwrites else total.add_)(left @ right)
+
+
+def _scaled_loss(head: Head, loss: Loss, factor: Tensor, raw: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+    value = loss(head.finish(raw), *arguments)
+    return value * factor, value.detach()
+
+
+def _differentiate(head: Head, loss: Loss, factor: Tensor, raw: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+    scaled, value = _scaled_loss(head, loss, factor, raw.requires_grad_(), *arguments)
+    return torch.autograd.grad(scaled, raw)[0], value
+
+
+def _differentiate_as_one_graph(head: Head, loss: Loss, factor: Tensor, *tensors: Tensor) -> Any:
+    """The compiler then sees the loss and its gradient together, and writes no fp32 logits between them."""
+    return torch.func.grad(functools.partial(_scaled_loss, head, loss, factor), has_aux=True)(*tensors)
 
 
 def find_head(model: Any, dtype: torch.dtype, run_model: Callable[[], Tensor]) -> Head:

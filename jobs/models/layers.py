@@ -45,10 +45,3 @@ def fuse_activations(model: nn.Module) -> None:
         for name, child in module.named_children():
             if isinstance(child, NewGELUActivation):
                 setattr(module, name, nn.GELU(approximate="tanh"))
-
-
-def compile_layers(model: nn.Module) -> None:
-    """Layer by layer, so that all of them share one compilation."""
-    for stack in layer_stacks(model):
-        for layer in stack:
-            layer.compile(dynamic=True)

@@ -14,9 +14,10 @@ from jobs.data.encoding import load_tokenizer
 from jobs.memory.allocator import keep_tensors_off_the_heap
 from jobs.memory.readings import free_caches
 from jobs.models.embeddings import NewRows
-from jobs.models.layers import compile_layers, keep_layers
+from jobs.models.layers import keep_layers
 from jobs.models.locate import ModelFiles
 from jobs.models.network import Network
+from jobs.models.quantization import prepare_quantized_layers, quantization_config
 from jobs.parallel import ranks, sharding
 from launcher.api import Job, JobError
 
@@ -25,8 +26,6 @@ _CLASSES: dict[str, Any] = {
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classifier": transformers.AutoModelForSequenceClassification,
 }
-# A checkpoint may lack these, and fresh weights would never be quantized as their layers expect.
-_CLASSIFIER_HEADS = [".*pooler", "pre_classifier", "classifier", "score"]
 _LORA_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
 
 
@@ -46,6 +45,16 @@ class Model:
         rows, named = self.new_rows, self.network.model.named_parameters()
         whole = {name: p for name, p in named if p.requires_grad and not (rows and rows.stands_for(p))}
         return whole | (rows.parameters if rows else {})
+
+    def embeddings(self) -> list[torch.nn.Parameter]:
+        """The trained weights of which a step reads only some rows."""
+        tables = (module.weight for module in self.network.model.modules() if isinstance(module, torch.nn.Embedding))
+        return [*tables, *(self.new_rows.parameters.values() if self.new_rows else ())]  # type: ignore[list-item]
+
+    @property
+    def shards_tables(self) -> bool:
+        """Frozen tables would gain nothing: they are needed whole throughout a pass, and have no state."""
+        return self.network.is_sharded and self.adapter is None
 
     @property
     def is_quantized(self) -> bool:
@@ -109,14 +118,6 @@ def load_frozen(
     return model
 
 
-def bitsandbytes_error() -> str | None:
-    try:
-        import bitsandbytes  # noqa: F401
-    except Exception as error:  # a missing library surfaces as many kinds of error
-        return str(error).strip().partition("\n")[0]
-    return None
-
-
 def _load_sharded(job: Job, load: Callable[[str], Any], dtype: torch.dtype) -> Any:
     """A node's ranks load one after the other, so that its memory holds one whole model at most."""
     if job.device == "cpu":
@@ -163,12 +164,10 @@ def _load(
             device_map={"": device},
             trust_remote_code=trust,
             ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
-            **({} if files.is_quantized else {"quantization_config": _quantization(quantize, dtype, files)}),
+            use_kernels=False,  # unpinned code from the hub, whatever USE_HUB_KERNELS allows other jobs
+            **({} if files.is_quantized else {"quantization_config": quantization_config(quantize, dtype, files.family)}),
         )
-    for module in weights.modules():
-        # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    prepare_quantized_layers(weights)
     return weights
 
 
@@ -183,19 +182,6 @@ def _without_adapter(folder: Path) -> Iterator[Path]:
             if not file.name.startswith("adapter_"):
                 Path(links, file.name).symlink_to(file)
         yield Path(links)
-
-
-def _quantization(quantize: str, dtype: torch.dtype, files: ModelFiles) -> Any:
-    if quantize == "none":
-        return None
-    if error := bitsandbytes_error():
-        raise JobError(f"Quantized weights need bitsandbytes, which does not load ({error}): install it.")
-    spared = _CLASSIFIER_HEADS if files.family == "classifier" else None
-    if quantize == "8bit":
-        return transformers.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=spared)
-    return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=spared
-    )
 
 
 def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
@@ -213,6 +199,9 @@ def _add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
     for parameter in weights.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    for layer in weights.modules():
+        if hasattr(layer, "cast_input_dtype_enabled"):  # to the adapter's fp32, which autocast would only cast back
+            layer.cast_input_dtype_enabled = False
     return adapter
 
 
@@ -221,8 +210,6 @@ def _assemble(job: Job, files: ModelFiles, weights: Any, dtype: torch.dtype, lab
     if network.is_sharded:
         sharding.take_turns(network, trains=any(parameter.requires_grad for parameter in weights.parameters()))
     weights.register_forward_pre_hook(lambda *_: job.alive())  # so no evaluation or generation is taken for a hang
-    if job.config.train.compile:
-        compile_layers(weights)
     return Model(files, network, load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code), labels)
 
 

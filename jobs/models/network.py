@@ -1,5 +1,6 @@
 """One way to run any family of model: examples in, and a row of features out for each target."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -10,11 +11,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from jobs.data.encoding import Encoded
-from jobs.models.batch import Batch, collate
+from jobs.models.attention import PACKED_ATTENTION, has_flash_attention
+from jobs.models.batch import Batch, PackingStyle, collate
+from jobs.models.compiler import compiled
 from jobs.models.head import Head, find_head
-from jobs.models.layers import fuse_activations
+from jobs.models.layers import fuse_activations, layer_stacks
 from jobs.models.locate import Family
-from jobs.models.packing import PACKED_ATTENTION, add_packing_hooks
+from jobs.models.lookup import add_gradients_in_place
+from jobs.models.packing import add_packing_hooks
 
 
 class Network:
@@ -27,18 +31,30 @@ class Network:
         self.is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
         self.wait_for_turn: Callable[[], None] = lambda: None
         """Called before each pass. A sharded network needs all ranks for one."""
+        self.with_tables: Callable[[Callable[[], Tensor]], Tensor] = lambda run_pass: run_pass()
+        """Runs each pass. Sharded embeddings are fetched for it, and stay until its backward pass ends."""
+        self._layers = [layer for stack in layer_stacks(model) for layer in stack]
         self._own_attention = model.config._attn_implementation
         fuse_activations(model)
         for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
-        add_packing_hooks(model, is_classifier=family == "classifier")
+        add_gradients_in_place(model)
+        has_bias = add_packing_hooks(model, is_classifier=family == "classifier")
+        flash_dtype = dtype if has_flash_attention(self.device, dtype) else None
+        self._style = PackingStyle(flash_dtype, with_grid=has_bias and self.device.type == "cuda")
         self.find_head()
         if not _has_window_below(model.config.get_text_config(), max_length):
             self._try_packing()
 
+    def tables(self) -> list[torch.nn.Parameter]:
+        """Input embeddings, and the output layer's weight and bias unless they are tied or absent."""
+        layers = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        found = (getattr(layer, name, None) for layer in layers for name in ("weight", "bias"))
+        return list({id(table): table for table in found if table is not None}.values())
+
     def collate(self, examples: Sequence[Encoded]) -> Batch:
-        return collate(examples, self.model, self.family, packed=self.packs)
+        return collate(examples, self.model, self.family, self._style if self.packs else None)
 
     def features(self, batch: Batch) -> Tensor:
         """What `head` turns into logits."""
@@ -46,6 +62,9 @@ class Network:
         return self.features_out_of_turn(batch)
 
     def features_out_of_turn(self, batch: Batch) -> Tensor:
+        return self.with_tables(lambda: self._features(batch))
+
+    def _features(self, batch: Batch) -> Tensor:
         if self.head.layer is None:
             outputs = self._call(batch)
         else:
@@ -59,15 +78,6 @@ class Network:
                 self._call(batch)
             (outputs,) = taken
         return outputs.flatten(0, -2).index_select(0, batch.positions)
-
-    def expect_gradients(self) -> None:
-        """Have the embeddings' backward pass add to the rows that were read, and not build a whole new table."""
-        table = self.model.get_input_embeddings().weight
-        if table.requires_grad and table.grad is None and table.is_cpu:  # on CUDA, adding them would synchronise
-            table.grad = torch.zeros_like(table)
-            for module in self.model.modules():
-                if isinstance(module, torch.nn.Embedding) and module.weight is table:
-                    module.sparse = True
 
     @torch.no_grad()
     def find_head(self) -> None:
@@ -94,6 +104,17 @@ class Network:
     def autocast(self) -> AbstractContextManager[Any]:
         is_16_bit = self.dtype.itemsize == 2
         return torch.autocast(self.device.type, self.dtype if is_16_bit else None, enabled=is_16_bit)
+
+    @contextmanager
+    def compiled(self) -> Iterator[None]:
+        """Only a layer's `forward`, so that its hooks, which are FSDP's among others, stay outside the graph."""
+        for layer in self._layers:
+            layer.forward = functools.partial(compiled(type(layer).forward), layer)
+        try:
+            yield
+        finally:
+            for layer in self._layers:
+                del layer.forward
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:

@@ -1,24 +1,96 @@
-"""Turning the ranks' gradients into the step's.
-
-torch's DistributedDataParallel does this during the backward pass, so it needs every rank to run and finish one.
-Done afterwards, a rank may have no examples, or redo its share after running out of memory, and no other rank is
-left waiting.
-"""
+"""Turning the ranks' gradients into the step's."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from jobs.parallel import ranks
 from jobs.parallel.sharding import is_sharded
 
 
+class Replicas:
+    """DistributedDataParallel sums the gradients of whole weights, in buckets, during a step's last backward pass.
+
+    It wraps the weights and not the model, and sees only that one pass. So a rank may run any number of passes
+    or none, leave weights unused, or run out of memory halfway, and `finish` still completes the exchange.
+    """
+
+    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
+        self._parameters = list(parameters)
+        # DDP ends the exchange with the last weight that it hears of. That is always this one, in `finish`.
+        self._closer = nn.Parameter(parameters[0].new_zeros(1))
+        weights = _Weights([self._closer, *parameters])
+        self._ddp = DistributedDataParallel(weights, gradient_as_bucket_view=True, init_sync=False)
+        self._ddp.register_comm_hook(None, _sum_bucket)
+        self._unsent: set[nn.Parameter] | None = None
+        # The nodes are DDP's own, whose hooks have then run: torch keeps one for a weight while anything holds it.
+        for parameter in parameters:
+            node = torch.autograd.graph.get_gradient_edge(parameter).node
+            node.register_hook(lambda *_, sent=parameter: self._unsent.discard(sent) if self._unsent else None)
+        # DDP fills its buckets in the order of its first exchange. Made up here, that order is the same in every
+        # attempt, and so is the rounding of the sums.
+        self._ddp()
+        for parameter in reversed(weights.parameters_in_order):
+            _Reach.apply(parameter).backward()
+        weights.zero_grad()
+        self.finish(False)
+
+    def begin(self) -> list[Tensor]:
+        """The next backward pass sends each gradient as soon as it is whole, if it also starts from these roots."""
+        self._ddp()
+        self._unsent = set(self._parameters)
+        return [_Reach.apply(*self._parameters)]
+
+    def finish(self, has_failed: bool) -> bool:
+        """Send what no backward pass has, and wait for the sums. Tell if any rank has failed."""
+        if self._unsent is None:
+            self.begin()
+        was_used = [parameter.grad is not None for parameter in self._parameters]
+        unsent, self._unsent = self._unsent or (), None
+        _Reach.apply(self._closer, *unsent).backward()
+        has_failed, *was_used = ranks.anyone(has_failed, *was_used)
+        for parameter, is_used in zip(self._parameters, was_used, strict=True):
+            if not is_used:  # so that the optimizer leaves it, as with one rank
+                parameter.grad = None
+        return has_failed
+
+
+class _Weights(nn.Module):
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.parameters_in_order = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        """DDP's own `forward` is what makes it expect a backward pass."""
+
+
+class _Reach(torch.autograd.Function):
+    """A root from which a backward pass reaches these weights, and adds nothing to their gradients."""
+
+    @staticmethod
+    def forward(_context: Any, *weights: Tensor) -> Tensor:
+        return weights[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, _gradient: Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
+
+
+def _sum_bucket(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP would take the mean, but each rank's loss is already divided by the whole step's targets."""
+    summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+    return summed.then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+
 def add_up_gradients(parameters: Sequence[nn.Parameter], loss: Tensor) -> None:
-    """And the loss. A weight that no rank used keeps no gradient, so the optimizer leaves it, as with one rank."""
+    """And the loss, after the backward pass: for the few small weights that neither DDP nor FSDP2 has."""
     if ranks.count() == 1:
         return
-    whole = [parameter for parameter in parameters if not is_sharded(parameter)]  # FSDP has added up the others'
+    whole = [parameter for parameter in parameters if not is_sharded(parameter)]  # FSDP2 has added up the others'
     used = ranks.anyone(True, *(parameter.grad is not None for parameter in whole))[1:]
     gradients = []
     for parameter, is_used in zip(whole, used, strict=True):

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from jobs.parallel import ranks
-from launcher.api import Job, JobError, Stopped, Transient
+from launcher.api import Job, JobError, Stopped, Transient, is_out_of_gpu_memory
 
 _MEETING_LIMIT_S = 600  # ranks may be minutes apart in importing torch from a busy file server
 _TRIAL_LIMIT_S = 120
@@ -31,7 +31,9 @@ def joined(job: Job) -> Iterator[None]:
         yield
         return
     started = time.monotonic()
-    with ranks.agreeing_over(_within(job, _MEETING_LIMIT_S, "did not all meet", lambda: _meet(job))):
+    if job.device != "cpu":
+        job.may_spin()
+    with ranks.agreeing_over(*_within(job, _MEETING_LIMIT_S, "did not all meet", lambda: _meet(job))):
         _refuse_shared_gpus(job)
         _try_collective(job)
         backend, seconds = dist.get_backend(), time.monotonic() - started
@@ -49,8 +51,8 @@ def _leave() -> None:
     dist.destroy_process_group()
 
 
-def _meet(job: Job) -> Any:
-    """Return the group for decisions."""
+def _meet(job: Job) -> tuple[Any, Any]:
+    """Return the groups for decisions and for checkpoints."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     is_local = _is_loopback(host)
     # Left alone, gloo listens at whatever the node's name resolves to, which other nodes may not reach.
@@ -66,7 +68,8 @@ def _meet(job: Job) -> Any:
     store = dist.TCPStore(host, port, job.world_size, job.rank == 0, limit, master_listen_fd=listener)  # type: ignore[attr-defined]
     backend = "gloo" if job.device == "cpu" else "nccl"
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.world_size, timeout=_NO_LIMIT)
-    return dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+    decisions = dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NO_LIMIT)
+    return decisions, dist.new_group(backend="gloo", timeout=_NO_LIMIT)
 
 
 def _refuse_shared_gpus(job: Job) -> None:
@@ -90,13 +93,23 @@ def _try_collective(job: Job) -> None:
         if not ones.eq(job.world_size).all():
             raise Transient("A trial sum over the ranks came out wrong: a GPU or the network is at fault.")
 
+    # Behind some PCIe bridges, direct copies between GPUs stall or fail. This is noted before the trial, since
+    # only rank 0 can note it, and another rank's failure ends this one without a word.
+    had_failed = ranks.from_first(lambda: job.recall("nccl_stalled"))
+    if had_failed:
+        job.warn("NCCL failed its trial in an earlier attempt, so this one has NCCL_P2P_DISABLE=1.")
+    elif job.device != "cpu":
+        ranks.from_first(lambda: job.remember("nccl_stalled", True))
     try:
         _within(job, _TRIAL_LIMIT_S, "did not finish a trial sum", add_up_ones)
-    except Transient:
-        if job.device != "cpu":  # behind some PCIe bridges, direct copies between GPUs never arrive
-            job.remember("nccl_stalled", True)
-            job.warn("NCCL failed its trial, so later attempts set NCCL_P2P_DISABLE=1.")
-        raise
+    except RuntimeError as error:
+        if is_out_of_gpu_memory(error):
+            raise
+        said = str(error).strip().partition("\n")[0]
+        raise Transient(f"A trial sum over the ranks failed ({said}).") from error
+    ranks.wait_for_all()
+    if job.device != "cpu" and not had_failed:
+        job.remember("nccl_stalled", False)
 
 
 def _within(job: Job, limit_s: float, failure: str, work: Callable[[], Any]) -> Any:

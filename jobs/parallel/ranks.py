@@ -17,18 +17,24 @@ T = TypeVar("T")
 _BUCKET_BYTES = 2**25
 
 _host_group: Any = None
+_saving_group: Any = None
 _idle_passes: list[Callable[[], None]] = []
 
 
 @contextmanager
-def agreeing_over(group: Any) -> Iterator[None]:
-    global _host_group
-    _host_group = group
+def agreeing_over(group: Any, saving_group: Any) -> Iterator[None]:
+    global _host_group, _saving_group
+    _host_group, _saving_group = group, saving_group
     try:
         yield
     finally:
-        _host_group = None
+        _host_group = _saving_group = None
         _idle_passes.clear()
+
+
+def saving_group() -> Any:
+    """For the thread that writes a checkpoint, whose collectives must not fall among the loop's. None for one rank."""
+    return _saving_group
 
 
 def count() -> int:

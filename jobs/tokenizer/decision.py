@@ -50,7 +50,7 @@ class Decider:
         corpus = growing.bounded_corpus(texts, settings.corpus_cap)
         need = growing.estimate_bytes(backend, corpus)
         if is_first:  # resizing holds the old and the new table at once
-            need += sum(table.nbytes for table in embeddings.tables(self.model.network) if not table.is_cuda)
+            need += sum(table.nbytes for table in self.model.network.tables() if not table.is_cuda)
         memory = memory_guard.read_after_collecting(self.job)
         if reason := memory_guard.reason_to_skip(memory, need):
             decision = Decision(reason)
@@ -131,7 +131,7 @@ class Decider:
         """On validation examples, were the model grown so. It is left as it was."""
         network, tokenizer = self.model.network, self.model.tokenizer
         size, rows = len(tokenizer), embeddings.row_count(network)
-        spare_rows = [table[size:].clone() for table in embeddings.tables(network)]
+        spare_rows = [table[size:].clone() for table in network.tables()]
         if growth:
             tokenizer = growing.install(tokenizer, growth)
             embeddings.reserve(network, size, len(tokenizer))
@@ -141,7 +141,7 @@ class Decider:
         indices = range(min(len(tokens), _JUDGED_EXAMPLES))
         figures = evaluate(Objective(network, self.limit), tokens, tokenizer, indices, alone=True) if indices else {}
         embeddings.resize(network, rows)
-        for table, spare in zip(embeddings.tables(network), spare_rows, strict=True):
+        for table, spare in zip(network.tables(), spare_rows, strict=True):
             table[size:] = spare
         return figures.get("bits_per_byte", 0.0)
 

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 from jobs.training.batches import steps_per_epoch
 from launcher.api import Train
 
-SAVE_SECONDS = 600
+_SAVE_AFTER_S, _SAVE_AT_LATEST_S = 600, 3600
+_WORK_PER_PAUSE = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +18,14 @@ class Cadence:
     logging_steps: int
     eval_steps: int
     save_steps: int
+
+
+def should_save(train: Train, *, is_its_step: bool, unsaved_s: float, pause_s: Callable[[], float]) -> bool:
+    """Unless the user has set the steps, a save waits until it would take a fiftieth of the work that it keeps."""
+    if is_its_step and train.save_steps:
+        return True
+    is_due = is_its_step or unsaved_s > _SAVE_AFTER_S
+    return is_due and unsaved_s >= min(_WORK_PER_PAUSE * pause_s(), _SAVE_AT_LATEST_S)
 
 
 def plan_cadence(train: Train, examples: int) -> Cadence:

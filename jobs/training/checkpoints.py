@@ -3,18 +3,27 @@
 import dataclasses
 import shutil
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from jobs.memory.allocator import return_freed_memory
 from jobs.models.loading import Model
 from jobs.parallel import ranks
-from jobs.parallel.sharding import is_sharded, own_part, own_rows
-from jobs.training.checkpoint_files import State, read_states, write_states
+from jobs.parallel.sharding import is_sharded, own_part, sharded_like
+from jobs.training.batches import deal
+from jobs.training.checkpoint_files import Stored, open_checkpoint, state_key, weight_key, write_checkpoint
+from jobs.training.checkpoint_format_1 import is_format_1, open_format_1
 from jobs.training.optimizer import Updater
 from launcher.api import Job, JobError, remove_drafts
 
 _KEPT = 2
+_ROOM_FOR_A_COPY = 1.15
+# Until a save has been timed: a copy from the GPU into new pages of the host, and a cluster's busy disk.
+_COPIED_BYTES_PER_S, _WRITTEN_BYTES_PER_S = 2e9, 3e8
 
 
 @dataclasses.dataclass
@@ -30,12 +39,16 @@ class Position:
 
 
 class Checkpoints:
-    """Every rank calls each method. Only rank 0 lists and removes folders."""
+    """Every rank calls each method. Only rank 0 lists and removes folders.
+
+    A job on a GPU copies its tensors to the host and trains on, while a thread writes them.
+    """
 
     def __init__(self, job: Job, model: Model, updater: Updater) -> None:
         self._job, self._model, self._parameters, self._updater = job, model, model.trainable(), updater
-        self._sharded = [name for name, parameter in self._parameters.items() if is_sharded(parameter)]
         self._best_steps: dict[int, int | None] = {}
+        self._writing: tuple[int, Future[None]] | None = None
+        self._pause_s: float | None = None
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
 
@@ -45,43 +58,87 @@ class Checkpoints:
         steps = ranks.from_first(self._steps)
         while steps:
             step = steps.pop()
-            if states := self._read(step):
-                return self._restore(states)
+            if stored := self._open(step):
+                return self._restore(stored)
             instead = "the one before is used" if steps else "training starts over"
             self._job.warn(f"The checkpoint of step {step} is damaged, so {instead}.", damaged_step=step)
             self._remove({step})
         return Position()
 
     def restore_weights(self, step: int) -> None:
-        if not (states := self._read(step)):
+        self.wait()
+        ranks.wait_for_all()
+        if not (stored := self._open(step)):
             raise JobError(f"The best checkpoint, of step {step}, is gone or damaged: start a new run.")
-        self._load_weights(states)
+        self._load_weights(stored)
 
     def save(self, position: Position) -> None:
-        weights = {name: own_part(parameter).detach() for name, parameter in self._parameters.items()}
-        self._refuse_unless_finite(list(weights.values()), position.step)
-        state: State = {
-            "position": dataclasses.asdict(position),
-            "sharded": self._sharded,
-            "weights": weights,
-            "updater": self._updater.state_dict(),
-        }
-        if ranks.own():
-            kept = {number for number, name in enumerate(self._in_optimizer_order()) if name in self._sharded}
-            moments = {number: held for number, held in _moments(state).items() if number in kept}
-            state = {
-                "weights": {name: weights[name] for name in self._sharded},
-                "updater": {"optimizer": {"state": moments}},
-            }
-        write_states(self._folder(position.step), state, ranks.count() if self._sharded else 1)
-        self._job.event("checkpoint", f"step {position.step}", step=position.step)
+        """The checkpoint may be on disk only after `wait`."""
+        started = time.monotonic()
+        self.wait()
+        self._refuse_unless_finite(position.step)
+        tensors, numbers = self._gather_state()
+        record = {"position": dataclasses.asdict(position), "updater": self._updater.settings(), "numbers": numbers}
+        own, folder = _own_share(tensors), self._folder(position.step)
         self._best_steps[position.step] = position.best_step
-        steps = ranks.from_first(self._steps)
-        self._remove(set(steps) - {*steps[-_KEPT:], *map(self._best_steps.get, steps[-_KEPT:])})
+        if ranks.anyone(not self._has_room_to_copy(tensors))[0]:
+            write_checkpoint(folder, own, record)
+            self._announce(position.step)
+        else:
+            copies = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
+            writer = ThreadPoolExecutor(1, "checkpoint")
+            self._writing = position.step, writer.submit(write_checkpoint, folder, copies, record)
+            writer.shutdown(wait=False)
         self.saved_step, self.saved_at = position.step, time.monotonic()
+        self._pause_s = self.saved_at - started
 
-    def _refuse_unless_finite(self, weights: list[torch.Tensor], step: int) -> None:
+    def is_writing(self) -> bool:
+        """Also takes note of a checkpoint that has been finished, and raises the error of one that has failed."""
+        if self._writing and self._writing[1].done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        if self._writing:
+            (step, written), self._writing = self._writing, None
+            written.result()
+            return_freed_memory()
+            self._announce(step)
+
+    def pause_s(self, *, until_written: bool = False) -> float:
+        """How long training is expected to stand still for a save."""
+        if self._pause_s is not None and not until_written:
+            return self._pause_s
+        tensors = self._gather_state()[0]
+        is_copied = not until_written and self._has_room_to_copy(tensors)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        return size / (_COPIED_BYTES_PER_S * ranks.count() if is_copied else _WRITTEN_BYTES_PER_S)
+
+    def _has_room_to_copy(self, tensors: dict[str, Tensor]) -> bool:
+        """On the CPU, a copy would take memory that the plan has given to the step, and the thread its cores."""
+        of_this_node = sum(tensor.nbytes for tensor in tensors.values()) / self._job.config.nodes
+        return self._job.device != "cpu" and self._job.memory().free > _ROOM_FOR_A_COPY * of_this_node
+
+    def _announce(self, step: int) -> None:
+        self._job.event("checkpoint", f"step {step}", step=step)
+        steps = self._steps() if ranks.own() == 0 else []
+        self._remove(set(steps) - {*steps[-_KEPT:], *map(self._best_steps.get, steps[-_KEPT:])})
+
+    def _gather_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """By key: the weights and the optimizer's tensors, and the numbers that some optimizers keep instead."""
+        tensors, numbers = {}, {}
+        for (name, parameter), state in zip(self._parameters.items(), self._updater.states(), strict=True):
+            tensors[weight_key(name)] = parameter.detach()
+            for part, value in state.items():
+                if not torch.is_tensor(value):
+                    numbers[state_key(name, part)] = value
+                else:
+                    tensors[state_key(name, part)] = sharded_like(parameter, value) if value.ndim else value
+        return tensors, numbers
+
+    def _refuse_unless_finite(self, step: int) -> None:
         """A finite gradient can still carry a weight out of range."""
+        weights = (own_part(parameter).detach() for parameter in self._parameters.values())
         extremes = [extreme for weight in weights if weight.numel() for extreme in torch.aminmax(weight)]
         if ranks.anyone(bool(extremes) and not torch.stack(extremes).isfinite().all())[0]:
             raise JobError(
@@ -89,40 +146,37 @@ class Checkpoints:
                 "start a run with a lower train.lr, or with train.precision=fp32."
             )
 
-    def _restore(self, states: list[State]) -> Position:
-        self._load_weights(states)
-        for number, name in enumerate(self._in_optimizer_order()):
-            moments = _moments(states[0]).get(number, {})
-            for key, value in moments.items():
-                if torch.is_tensor(value) and value.ndim:
-                    pieces = [_moments(state)[number][key] for state in _holders(states, name)]
-                    moments[key] = self._own_rows(name, pieces).to(self._job.device)
-                elif torch.is_tensor(value):
-                    moments[key] = value.clone()  # or the file would stay mapped
-        self._updater.load_state_dict(states[0]["updater"])
-        position = Position(**states[0]["position"])
+    def _restore(self, stored: Stored) -> Position:
+        self._load_weights(stored)
+        self._updater.restore_settings(stored.record["updater"])
+        states = dict(zip(self._parameters, self._updater.states(), strict=True))
+        tensors = {}
+        for key, value in (stored.forms | stored.record["numbers"]).items():
+            if not key.startswith("optimizer."):
+                continue
+            name, _, part = key.removeprefix("optimizer.").rpartition(".")
+            states[name][part] = value
+            if torch.is_tensor(value):
+                parameter = self._parameters[name]
+                has_rows = is_sharded(parameter) and value.ndim > 0
+                own = torch.empty_like(own_part(parameter) if has_rows else value, device=self._job.device)
+                states[name][part], tensors[key] = own, sharded_like(parameter, own) if has_rows else own
+        stored.load(tensors)
+        position = Position(**stored.record["position"])
         self._job.event("resumed", f"from step {position.step}", step=position.step)
         self.saved_step, self._best_steps[position.step] = position.step, position.best_step
         return position
 
-    @torch.no_grad()
-    def _load_weights(self, states: list[State]) -> None:
-        for name, parameter in self._parameters.items():
-            pieces = [state["weights"].pop(name) for state in _holders(states, name)]
-            own_part(parameter).copy_(self._own_rows(name, pieces))
+    def _load_weights(self, stored: Stored) -> None:
+        stored.load({weight_key(name): parameter.detach() for name, parameter in self._parameters.items()})
         if self._model.new_rows:
             self._model.new_rows.write_to_tables()
 
-    def _own_rows(self, name: str, pieces: list[torch.Tensor]) -> torch.Tensor:
-        return own_rows(pieces, is_sharded=name in self._sharded) if pieces[0].ndim else pieces[0]
-
-    def _in_optimizer_order(self) -> list[str]:
-        names = list(self._parameters)
-        return [names[index] for index in self._updater.order]
-
-    def _read(self, step: int) -> list[State] | None:
-        # On the CPU a mapped file would count twice, once the optimizer has its copy.
-        return read_states(self._folder(step), mapped=self._job.device != "cpu" or bool(self._sharded))
+    def _open(self, step: int) -> Stored | None:
+        folder, names = self._folder(step), list(self._parameters)
+        if is_format_1(folder):
+            return open_format_1(folder, [names[index] for index in self._updater.order])
+        return open_checkpoint(folder)
 
     def _remove(self, steps: set[int]) -> None:
         for step in steps if ranks.own() == 0 else ():
@@ -136,11 +190,8 @@ class Checkpoints:
         return sorted(int(name) for name in names if name.isdigit())
 
 
-def _holders(states: list[State], name: str) -> list[State]:
-    return states if name in states[0].get("sharded", ()) else states[:1]
-
-
-def _moments(state: State) -> dict[int, State]:
-    """What the optimizer holds for each parameter, by its number."""
-    moments: dict[int, State] = state["updater"]["optimizer"]["state"]
-    return moments
+def _own_share(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Its rows of the sharded ones, and its part of those that every rank has, so that none is copied twice."""
+    whole = sorted(key for key, tensor in tensors.items() if not is_sharded(tensor))
+    own = {whole[index] for index in deal([tensors[key].nbytes for key in whole], ranks.count())[ranks.own()]}
+    return {key: tensor for key, tensor in tensors.items() if key in own or is_sharded(tensor)}

@@ -78,15 +78,17 @@ def _tally(objective: Objective, should_stop: Callable[[], bool], micro_batches:
             return None
         taught = teacher.features(micro.teacher_input) if teacher and micro.teacher_input else None
         features = network.features(micro.batch)
+        project = network.head.projection()
+        project_teachers = teacher.network.head.projection() if teacher else project
         for rows in network.head.chunks(features):
-            logits = network.head.logits(features[rows])
+            logits = network.head.finish(project(features[rows]))
             sums[0] += label_loss(logits, micro.batch.targets[rows])
             if network.family == "classifier":
                 expected += micro.batch.targets[rows].tolist()
                 predicted += logits.argmax(-1).tolist()
             if teacher and distillation and taught is not None:
                 own = distillation.student_log_probs(logits, 1)
-                theirs = distillation.teacher_log_probs(teacher.network.head.logits(taught[rows]), 1)
+                theirs = distillation.teacher_log_probs(teacher.network.head.finish(project_teachers(taught[rows])), 1)
                 sums[1] += kl(theirs, own)
                 sums[2] += (own.argmax(-1) == theirs.argmax(-1)).sum()
     return _Tally(sums.cpu().numpy(), expected, predicted)

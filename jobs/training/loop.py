@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -12,9 +12,10 @@ from torch import Tensor
 
 from jobs.memory.allocator import keep_freed_memory
 from jobs.parallel import ranks
-from jobs.parallel.gradients import add_up_gradients
-from jobs.training.cadence import SAVE_SECONDS, plan_cadence
+from jobs.parallel.gradients import Replicas, add_up_gradients
+from jobs.training.cadence import plan_cadence, should_save
 from jobs.training.checkpoints import Checkpoints
+from jobs.training.compiling import settle_compiling
 from jobs.training.course import Course
 from jobs.training.evaluation import evaluate, evaluated_indices, record_evaluation
 from jobs.training.meter import Meter
@@ -31,21 +32,38 @@ _AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW 
 class Trainer:
     """Every rank has one. Whatever one rank could see differently, such as a stop or the time, they agree on."""
 
-    def __init__(self, job: Job, course: Course) -> None:
+    def __init__(self, job: Job, course: Course, reshard_tables: Callable[[], None] = lambda: None) -> None:
+        self._reshard_tables = reshard_tables
         self.job, self.course, self.model, self.settings = job, course, course.model, job.config.train
         network, self.parameters = self.model.network, list(self.model.trainable().values())
         self.cadence = plan_cadence(self.settings, len(course.data["train"]))
         self.peak_lr = self.settings.lr or default_lr(self.settings, network.family)
-        self.updater = Updater(self.parameters, self.settings, network.dtype, job.warn)
+        self.updater = Updater(self.parameters, self.settings, network.dtype, job.warn, self.model.embeddings())
         self.checkpoints = Checkpoints(job, self.model, self.updater)
         self.position = self.checkpoints.restore()
         course.resume_at(self.position.step)
+        # Always on the first step's examples, whose sizes tune the kernels, and so their rounding.
+        settle_compiling(job, course.objective, course.prepare(1), self.cadence.total_steps - self.position.step)
+        self._replicas, self._summed_later = None, self.parameters
+        if ranks.count() > 1 and not network.is_sharded:
+            self._summed_later = list(self.model.new_rows.parameters.values()) if self.model.new_rows else []
+            self._replicas = Replicas([p for p in self.parameters if p not in set(self._summed_later)])
         ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size()
         if job.device == "cpu" and not network.is_sharded and job.memory().free > ample:
             keep_freed_memory()
 
     def train(self) -> None:
         """Leave the model with its final weights, or under early stopping with its best."""
+        try:
+            self._train()
+        except Exception:
+            with contextlib.suppress(Exception):  # a checkpoint that is under way may well be the last good one
+                self.checkpoints.wait()
+            raise
+        self._keep_best()
+        self.checkpoints.wait()
+
+    def _train(self) -> None:
         position, cadence = self.position, self.cadence
         meter = self._announce()
         self._validate_if_due()
@@ -69,25 +87,26 @@ class Trainer:
 
             position.step = step
             self._validate_if_due()
-        self._save()
-        self._keep_best()
+        if ranks.from_first(lambda: self._should_save(is_its_step=True, is_last=True)):
+            self._save()
 
     def test(self) -> None:
         if "test" in self.course.data:
             self._evaluate("test", self._result_step())
 
     def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
-        objective = self.course.objective
+        objective, replicas = self.course.objective, self._replicas
 
         def backward(micro_batches: Sequence[MicroBatch]) -> Tensor:
             torch.manual_seed(_step_seed(self.job.config.seed, step, ranks.own()))
-            return objective.backward(micro_batches, self.updater.loss_scale(), share.all_targets)
+            last_roots = replicas.begin if replicas else list
+            return objective.backward(micro_batches, self.updater.loss_scale(), share.all_targets, last_roots)
 
         self.model.network.model.train()
-        loss = in_smaller_pieces(objective, share, backward)
+        loss = in_smaller_pieces(objective, share, backward, replicas.finish if replicas else bool)
         report_changes(self.job, objective, step)
         with self.model.new_rows.updating() if self.model.new_rows else contextlib.nullcontext():
-            add_up_gradients(self.parameters, loss)
+            add_up_gradients(self._summed_later, loss)
             return loss, self.updater.update(lr, loss)
 
     def _count_skipped_step(self) -> None:
@@ -120,6 +139,7 @@ class Trainer:
             figures = evaluate(objective, tokens, tokenizer, indices, lambda: self.job.stop_requested)
         except Stopped:
             self._stop()
+        self._reshard_tables()
         report_changes(self.job, objective, step)
         record_evaluation(self.job, split, step, figures)
         return figures
@@ -142,16 +162,27 @@ class Trainer:
             self.checkpoints.save(self.position)
 
     def _save_or_stop_if_due(self) -> None:
-        is_overdue = time.monotonic() - self.checkpoints.saved_at > SAVE_SECONDS
-        should_stop, is_overdue = ranks.anyone(self.job.stop_requested, is_overdue)
+        is_due = self._should_save(is_its_step=self.position.step % self.cadence.save_steps == 0)
+        should_stop, is_due = ranks.anyone(self.job.stop_requested, is_due)
         if should_stop:
             self._stop()
-        if is_overdue or self.position.step % self.cadence.save_steps == 0:
+        if is_due:
             self._save()
+
+    def _should_save(self, *, is_its_step: bool, is_last: bool = False) -> bool:
+        """A save that can wait does not begin while the one before is being written."""
+        checkpoints = self.checkpoints
+        return (not checkpoints.is_writing() or bool(self.settings.save_steps)) and should_save(
+            self.settings,
+            is_its_step=is_its_step,
+            unsaved_s=time.monotonic() - checkpoints.saved_at,
+            pause_s=lambda: checkpoints.pause_s(until_written=is_last),
+        )
 
     def _stop(self) -> NoReturn:
         self.job.progress(self.position.step, self.cadence.total_steps)
         self._save()
+        self.checkpoints.wait()
         raise Stopped
 
     def _announce(self) -> Meter:

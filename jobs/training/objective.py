@@ -1,7 +1,8 @@
 """What a step minimises: the loss on the labels, mixed with a teacher's if there is one."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -42,6 +43,8 @@ class Objective:
     distillation: Distillation | None = None
     changes: list[str] = dataclasses.field(default_factory=list)
     """What running out of memory has changed on this rank, until it is reported."""
+    compiles: bool = False
+    """Whether `backward` runs the layers and the loss compiled."""
 
     @property
     def has_sharded_model(self) -> bool:
@@ -67,25 +70,54 @@ class Objective:
             micro_batches.append(MicroBatch(batch, teacher_input, sum(sizes[member] for member in group), chosen))
         return micro_batches
 
-    def backward(self, micro_batches: Sequence[MicroBatch], loss_scale: Tensor, targets: int | None = None) -> Tensor:
+    def backward(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        loss_scale: Tensor,
+        targets: int | None = None,
+        last_roots: Callable[[], list[Tensor]] = list,
+    ) -> Tensor:
         """Add the gradient of the step's loss, times `loss_scale`, and return the loss.
 
         The loss is the mean over all the step's targets, so it is the same however the step is cut. Where
-        other ranks have some of its `targets`, their losses and gradients add up to the step's.
+        other ranks have some of its `targets`, their losses and gradients add up to the step's. `last_roots`
+        is called just before the last backward pass, which then also starts from what it returns.
         """
-        self.network.expect_gradients()
         targets = targets or sum(len(micro.batch.targets) for micro in micro_batches)
-        sums = [self._backward_sum(micro, loss_scale.double() / targets) for micro in micro_batches]
+        factor = loss_scale.to(torch.promote_types(self.network.dtype, torch.float32)) / targets
+        networks = [self.network, self.teacher.network] if self.teacher else [self.network]
+        with contextlib.ExitStack() as stack:
+            for network in networks if self.compiles else ():
+                stack.enter_context(network.compiled())
+            sums = [
+                self._backward_sum(micro, factor, last_roots if number == len(micro_batches) else list)
+                for number, micro in enumerate(micro_batches, 1)
+            ]
         return torch.stack(sums).sum() / targets if sums else torch.zeros((), device=self.network.device)
 
-    def _backward_sum(self, micro: MicroBatch, factor: Tensor) -> Tensor:
-        teacher, distillation, targets = self.teacher, self.distillation, micro.batch.targets
+    def _backward_sum(self, micro: MicroBatch, factor: Tensor, more_roots: Callable[[], list[Tensor]]) -> Tensor:
         # The teacher goes first, so that its activations are gone before the student's are kept.
-        taught = teacher.features(micro.teacher_input) if teacher and micro.teacher_input else None
+        taught = self.teacher.features(micro.teacher_input) if self.teacher and micro.teacher_input else None
+        features = self.network.features(micro.batch)
+        loss, feature_grad = self._through_head(features, micro.batch.targets, taught, factor)
+        roots = more_roots()
+        torch.autograd.backward([features, *roots], [feature_grad, *map(torch.ones_like, roots)])
+        return loss
 
-        def loss_of(logits: Tensor, rows: slice) -> Tensor:
-            if teacher and distillation and taught is not None:
-                return distillation.mixed_loss(logits, teacher.network.head.logits(taught[rows]), targets[rows])
-            return label_loss(logits, targets[rows])
+    def _through_head(
+        self, features: Tensor, targets: Tensor, taught: Tensor | None, factor: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        head = self.network.head
+        if self.teacher is None or taught is None:
+            return head.backward(features, label_loss, lambda rows: (targets[rows],), factor, compiles=self.compiles)
+        project = self.teacher.network.head.projection()
 
-        return self.network.head.backward(self.network.features(micro.batch), loss_of, factor)
+        def arguments_for(rows: slice) -> tuple[Tensor, Tensor]:
+            return project(taught[rows]), targets[rows]
+
+        return head.backward(features, self._mixed_loss, arguments_for, factor, compiles=self.compiles)
+
+    def _mixed_loss(self, logits: Tensor, teachers_raw: Tensor, targets: Tensor) -> Tensor:
+        assert self.teacher
+        assert self.distillation
+        return self.distillation.mixed_loss(logits, self.teacher.network.head.finish(teachers_raw), targets)

@@ -2,13 +2,13 @@
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from jobs.models.loading import bitsandbytes_error
+from jobs.models.quantization import bitsandbytes_error
 from jobs.parallel import ranks
 from jobs.parallel.sharding import is_sharded, own_part
 from launcher.api import Train
@@ -35,8 +35,15 @@ def lr_factor(step: int, total_steps: int, train: Train) -> float:
 
 class Updater:
     def __init__(
-        self, parameters: list[nn.Parameter], train: Train, dtype: torch.dtype, warn: Callable[[str], None]
+        self,
+        parameters: list[nn.Parameter],
+        train: Train,
+        dtype: torch.dtype,
+        warn: Callable[[str], None],
+        embeddings: Collection[nn.Parameter] = (),
     ) -> None:
+        """The state of `embeddings` keeps 32 bits: a block of it holds tokens that are common and others that are rare."""
+        self._embeddings = embeddings
         # Of a sharded weight the optimizer sees this rank's rows, as a plain tensor.
         self._shards = {whole: nn.Parameter(own_part(whole)) for whole in parameters if is_sharded(whole)}
         self._whole = [parameter for parameter in parameters if not is_sharded(parameter)]
@@ -46,7 +53,7 @@ class Updater:
         if self.name.endswith("_8bit") and (error := bitsandbytes_error()):
             self.name = self.name.removesuffix("_8bit")
             warn(f"bitsandbytes does not load ({error}), so {self.name} replaces {train.optimizer}.")
-        self.optimizer = _build(self.name, parameters, train.weight_decay)
+        self.optimizer = _build(self.name, parameters, train.weight_decay, embeddings)
         self._scaler = torch.amp.GradScaler(parameters[0].device.type, enabled=dtype == torch.float16)
         self._one = torch.ones((), device=parameters[0].device)
 
@@ -81,8 +88,8 @@ class Updater:
             self.optimizer.found_inf = (~norm.isfinite()).float()
             self.optimizer.step()
         self._scaler.update()
-        # On the CPU, allocating them again would take longer than clearing them.
-        self.optimizer.zero_grad(set_to_none=self._one.is_cuda)
+        # On the CPU, allocating them again would take longer than clearing them. DDP's lie in its buckets.
+        self.optimizer.zero_grad(set_to_none=self._one.is_cuda and (ranks.count() == 1 or bool(self._shards)))
         for part in self._shards.values():
             part.grad = None
         return norm
@@ -96,19 +103,18 @@ class Updater:
         ranks.add_up([square, *overflows])
         return square.sqrt()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "optimizer": self.optimizer.state_dict(),
-            "scaler": self._scaler.state_dict(),
-        }
+    def states(self) -> list[dict[str, Any]]:
+        """What the optimizer holds for each parameter, in the order that they were given. Changes take effect."""
+        return [self.optimizer.state[parameter] for parameter in self._parameters]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["name"] != self.name:  # the run began with or without bitsandbytes, and must go on so
-            self.name = state["name"]
-            self.optimizer = _build(self.name, self._parameters, self.optimizer.param_groups[0]["weight_decay"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self._scaler.load_state_dict(state["scaler"])
+    def settings(self) -> dict[str, Any]:
+        return {"name": self.name, "scaler": self._scaler.state_dict()}
+
+    def restore_settings(self, settings: dict[str, Any]) -> None:
+        if settings["name"] != self.name:  # the run began with or without bitsandbytes, and must go on so
+            self.name, weight_decay = settings["name"], self.optimizer.param_groups[0]["weight_decay"]
+            self.optimizer = _build(self.name, self._parameters, weight_decay, self._embeddings)
+        self._scaler.load_state_dict(settings["scaler"])
 
 
 def _gradients(parameters: list[nn.Parameter]) -> list[Tensor]:
@@ -123,13 +129,16 @@ def total_norm(grads: list[Tensor]) -> Tensor:
     return torch.cat(rows).double().square().sum().sqrt()
 
 
-def _build(name: str, parameters: list[nn.Parameter], weight_decay: float) -> Any:
+def _build(name: str, parameters: list[nn.Parameter], weight_decay: float, embeddings: Collection[nn.Parameter]) -> Any:
     groups = [
         {"params": [p for p in parameters if p.ndim >= 2], "weight_decay": weight_decay},
         {"params": [p for p in parameters if p.ndim < 2], "weight_decay": 0.0},
     ]
     if name.endswith("_8bit"):
         optim = importlib.import_module("bitsandbytes.optim")
+        overrides = optim.GlobalOptimManager.get_instance()
+        overrides.initialize()  # it knows weights by their address, which an earlier model's may have had
+        overrides.override_config(list(embeddings), "optim_bits", 32)
         if name == "sgd_8bit":
             return optim.SGD8bit(groups, lr=0.0, momentum=_MOMENTUM)
         return optim.AdamW8bit(groups) if name == "adamw_8bit" else optim.Adam8bit(groups)

@@ -9,28 +9,37 @@ import torch
 from jobs.memory.readings import free_caches
 from jobs.parallel import ranks
 from jobs.training.objective import MicroBatch, Objective, Share
-from launcher.api import Job
+from launcher.api import Job, is_out_of_gpu_memory
 
 T = TypeVar("T")
 
 
-def in_smaller_pieces(objective: Objective, share: Share, work: Callable[[Sequence[MicroBatch]], T]) -> T:
+def in_smaller_pieces(
+    objective: Objective,
+    share: Share,
+    work: Callable[[Sequence[MicroBatch]], T],
+    must_redo: Callable[[bool], bool] = bool,
+) -> T:
     """Do `work`, from its start again whenever memory runs out. The objective keeps the limit that did it.
 
-    Ranks with whole models do not talk during a pass, so the others only notice that this one is late.
+    `must_redo` is told after each try whether this rank ran out. Ranks that exchange gradients all redo the work.
     """
     while True:
+        change = None
         try:
-            return work(share.micro_batches)
-        except torch.OutOfMemoryError:
-            # The others are inside this pass too, waiting for this rank's weights.
-            if objective.has_sharded_model or not (change := _shrink(objective, share.micro_batches)):
+            result = work(share.micro_batches)
+        except RuntimeError as error:
+            # With a sharded model the others are inside this pass too, waiting for this rank's weights.
+            can_go_on = is_out_of_gpu_memory(error) and not objective.has_sharded_model
+            if not (can_go_on and (change := _shrink(objective, share.micro_batches))):
                 raise
-        # Only here are the error's frames gone, and with them the activations.
-        objective.network.model.zero_grad()
-        free_caches()
-        objective.changes.append(change)
-        share.micro_batches = objective.prepare(share.tokens, share.indices)
+        if change:  # only here are the error's frames gone, and with them the activations
+            free_caches()
+            objective.changes.append(change)
+            share.micro_batches = objective.prepare(share.tokens, share.indices)
+        if not must_redo(change is not None):
+            return result
+        objective.network.model.zero_grad(set_to_none=False)
 
 
 def report_changes(job: Job, objective: Objective, step: int) -> None:

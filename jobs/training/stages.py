@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from jobs.data.encoding import Encoder
 from jobs.data.splits import Splits
@@ -16,6 +16,7 @@ from jobs.models.saving import save_result
 from jobs.parallel import ranks
 from jobs.parallel.choosing import settle_sharding
 from jobs.parallel.joining import joined
+from jobs.parallel.sharding import sharding_tables
 from jobs.tokenizer.refit import Refit
 from jobs.training.batches import MicroBatchLimit
 from jobs.training.course import Course
@@ -63,12 +64,14 @@ def longest_example(job: Job, model: Model, splits: Splits) -> int:
 
 def train_and_evaluate(job: Job, course: Course) -> None:
     free_caches()
-    trainer = Trainer(job, course)
-    trainer.train()
-    trainer.test()
-    del trainer  # and the optimizer's state with it
-    course.model.network.model.zero_grad()
-    free_caches()
+    model = course.model
+    with sharding_tables(model.network) if model.shards_tables else nullcontext(lambda: None) as reshard_tables:
+        trainer = Trainer(job, course, reshard_tables)
+        trainer.train()
+        trainer.test()
+        del trainer  # and the optimizer's state with it
+        model.network.model.zero_grad()
+        free_caches()
     stop_at_end_of_turn(course.model, course.encoder)
     if ranks.own() == 0 or course.objective.has_sharded_model:  # which answers only if all ranks ask it
         show_samples(job, course.splits.valid, course.encoder, course.model, course.objective.teacher)

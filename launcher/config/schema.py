@@ -51,7 +51,7 @@ class Train:
     eval_steps: int | None = setting(None, "Steps between validations.", at_least=1)
     samples: int = setting(3, "Answers to generate at the end.", at_least=0, affects_result=False)
     logging_steps: int | None = setting(None, "Steps between log lines.", at_least=1, affects_result=False)
-    save_steps: int | None = setting(None, "Most steps between checkpoints.", at_least=1, affects_result=False)
+    save_steps: int | None = setting(None, "Most steps between checkpoints; `auto` keeps saving to 2% of the time.", at_least=1, affects_result=False)
     micro_batch: int | None = setting(
         None,
         "Most examples in one forward pass; `auto` tunes it on the node.",
@@ -70,7 +70,9 @@ class Train:
         choices=("auto", "ddp", "fsdp"),
         affects_result=False,
     )
-    compile: bool = setting(False, "Compile the model's layers with torch.compile.", affects_result=False)
+    compile: bool | None = setting(
+        None, "Compile the layers and the loss; `auto` does on a GPU, if the run repays it.", affects_result=False
+    )
 
 
 @dataclass

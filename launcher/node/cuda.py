@@ -4,6 +4,7 @@ import importlib
 import warnings
 from typing import Any
 
+from launcher.node.libraries import set_library_defaults
 from launcher.node.readings import Gpu, Torch
 
 
@@ -41,6 +42,7 @@ def run_kernel(device: str) -> int:
 
 
 def load_bitsandbytes() -> None:
+    set_library_defaults()
     importlib.import_module("bitsandbytes")
 
 

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 
 from launcher.backends.own_job import OwnJob
-from launcher.errors import JobError, RequestError, Transient
+from launcher.errors import JobError, RequestError, Transient, is_out_of_gpu_memory
 from launcher.runs.folder import Fault
 from launcher.runtime.ranks import Report
 
@@ -186,7 +186,7 @@ def diagnose_error(error: BaseException, world_size: int = 1) -> Ending:
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
         return _HOST_MEMORY
     if isinstance(error, RuntimeError):
-        if "OutOfMemoryError" in kinds or "CUDA error: out of memory" in text:
+        if is_out_of_gpu_memory(error):
             return Ending("gpu_memory", "The GPU ran out of memory.")
         if _GPU_FAILED.search(text):  # the next attempt's GPU check tells whether the card is broken
             return Ending("lost_contact", f"The GPU failed ({said}).")

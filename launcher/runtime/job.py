@@ -87,6 +87,10 @@ class Job:
         """Say that this is no hang, in long work that neither reports progress nor reads or writes."""
         self._pulse.beat()
 
+    def may_spin(self) -> None:
+        """Say that CPU time is no sign of life from now on, as a rank that waits for NCCL keeps a core busy."""
+        self._pulse.may_spin = True
+
     def offer_to_shrink(self) -> None:
         """Say that, should memory run out, an attempt with one more of `shrinks` would need less."""
         if not self._pulse.report.offers_to_shrink:

@@ -33,6 +33,8 @@ class Pulse:
         self.gpu_uuid: str | None = None
         self.counts_cpu = True
         """Until the job reports steps. From then on, CPU time may be a rank spinning in a collective."""
+        self.may_spin = False
+        """Whether that holds before the first step and after the last one too."""
         self._file = file
         self._lock = threading.Lock()
         self._gpu_samples: list[float] = []
@@ -61,7 +63,7 @@ class Pulse:
             # A child that ends takes its counts along, so a fall is work too.
             is_moving_data = abs(now.moved_bytes - before.moved_bytes) > _BUSY_BYTES_PER_S * gap_s
             is_computing = abs(now.cpu_seconds - before.cpu_seconds) > max(_BUSY_CPU_SHARE * gap_s, 0.05)
-            if is_moving_data or (is_computing and self.counts_cpu):
+            if is_moving_data or (is_computing and self.counts_cpu and not self.may_spin):
                 self.beat()
             before = now
             self._sample_gpu()

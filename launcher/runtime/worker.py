@@ -19,6 +19,7 @@ from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
 from launcher.checking.chains import check_in_job
 from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
+from launcher.node.libraries import set_library_defaults
 from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
 from launcher.runtime.gpu_sharing import check_node, wait_for_all_nodes
@@ -37,6 +38,7 @@ class _NodeFault(JobError):
 def execute(run: RunFolder, rank: Rank | None = None) -> None:
     """Run the job in this process: as a worker's `rank`, or else alone. What ends it is reported and raised again."""
     config, attempt, is_worker, rank = run.config(), len(run.attempts()), rank is not None, rank or Rank()
+    set_library_defaults()
     name = config.job["name"]
     code = find_job(name) if config.debug else JobCode(name, BUILT_IN)  # frozen beside this package
     pulse = Pulse(Report(rank.number, node_name()), report_file(run, attempt, rank.number))

@@ -13,7 +13,7 @@ from jobs.data.encoding import Encoder
 from jobs.data.examples import Example
 from jobs.data.splits import Split
 from jobs.data.token_cache import tokenize
-from jobs.models import head
+from jobs.memory import estimate
 from jobs.models.network import Network
 from jobs.training.batches import MicroBatchLimit
 from jobs.training.losses import Distillation
@@ -27,7 +27,7 @@ STEP = list(range(7))
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch, request):
     if "hub" not in request.keywords:
-        monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 400 * 25)
+        monkeypatch.setitem(estimate.CHUNK_LOGITS, "cpu", 400 * 25)
 
 
 def family_of(kind):

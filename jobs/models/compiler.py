@@ -1,0 +1,32 @@
+"""torch.compile, set up so that one compilation serves every layer of a kind and every length."""
+
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_MOST_THREADS = 8  # each is a process with its own torch
+
+
+def set_up_compiler(cache: Path, cpus: int) -> None:
+    import torch._dynamo.config
+    import torch._inductor.config
+    import torch.fx.experimental._config
+
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+    torch._inductor.config.compile_threads = min(cpus, _MOST_THREADS)
+    # Dropout draws what it would draw eagerly, so the two can be compared, and a run may change between them.
+    torch._inductor.config.fallback_random = True
+    # Or two sizes that happen to be equal at first would be compiled as one.
+    torch.fx.experimental._config.use_duck_shape = False
+    torch._dynamo.config.specialize_float = True
+    # The layers of all models begin in one function of transformers, and so share this allowance.
+    torch._dynamo.config.recompile_limit = 32
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
