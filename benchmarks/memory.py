@@ -1,6 +1,6 @@
-"""How near the plan's estimate is to the peak of the training loop. docs/memory.md keeps the tables.
+"""How near the plan's estimate is to the peak of the training loop on the CPU. docs/memory.md keeps the tables.
 
-    python -m benchmarks.memory traced [WORD]      on fake tensors: no weights, no GPU
+    python -m benchmarks.memory traced [WORD]      on fake tensors: no weights
     python -m benchmarks.memory measured [WORD]    two real steps on the CPU; downloads the models
 
 WORD keeps the rows that contain it. The exit status is 1 if a row is more than 15% off.
@@ -19,32 +19,7 @@ from jobs.memory.shapes import read_shape
 
 TOLERANCE = 0.15
 
-_LLAMA = dict(model_type="llama", rms_norm_eps=1e-5)
-_GPT2 = dict(model_type="gpt2", vocab_size=50257, n_embd=768, n_head=12, n_positions=1024)
-MODELS = {
-    "GPT-2": ("causal", _GPT2 | dict(n_layer=12, attn_pdrop=0.1, resid_pdrop=0.1, embd_pdrop=0.1)),
-    "Llama 135M": (
-        "causal",
-        _LLAMA | dict(vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30)
-        | dict(num_attention_heads=9, num_key_value_heads=3, tie_word_embeddings=True),
-    ),
-    "Llama 7B": (
-        "causal",
-        _LLAMA | dict(vocab_size=32000, hidden_size=4096, intermediate_size=11008, num_hidden_layers=32)
-        | dict(num_attention_heads=32),
-    ),
-    "T5 small": (
-        "seq2seq",
-        dict(model_type="t5", vocab_size=32128, d_model=512, d_ff=2048, d_kv=64, num_heads=8, num_layers=6)
-        | dict(dropout_rate=0.1),
-    ),
-    "BERT base": (
-        "classifier",
-        dict(model_type="bert", vocab_size=30522, hidden_size=768, intermediate_size=3072, num_hidden_layers=12)
-        | dict(num_attention_heads=12, max_position_embeddings=512)
-        | dict(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1),
-    ),
-}  # fmt: skip
+MODELS = ("GPT-2", "SmolLM2-135M", "Qwen3-0.6B", "T5 small", "BERT base")
 
 _SMOL, _BERT = "job.model=HuggingFaceTB/SmolLM2-135M-Instruct", "job.model=google-bert/bert-base-uncased"
 _DISTILGPT2, _T5 = "job.model=distilbert/distilgpt2", "job.model=google-t5/t5-small"
@@ -61,55 +36,30 @@ RUNS = {
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    device: str
-    method: Method
+    lora_rank: int = 0
     recomputes: bool = False
-    micro_batches: int = 2
     distils: bool = False
 
     def __str__(self) -> str:
-        method = self.method
-        words = {
-            "LoRA" if method.lora_rank else "full": True,
-            f"{method.quantize[0]}-bit weights": method.quantize != "none",
-            "8-bit state": method.optimizer.endswith("_8bit"),
-            "checkpointing": self.recomputes,
-            "one micro-batch": self.micro_batches == 1,
-            "teacher": self.distils,
-        }
-        return ("GPU, " if self.device == "cuda" else "CPU, ") + ", ".join(word for word in words if words[word])
+        return ("LoRA" if self.lora_rank else "full") + ", checkpointing" * self.recomputes + ", teacher" * self.distils
 
 
-CASES = [
-    Case("cpu", Method()),
-    Case("cpu", Method(16)),
-    Case("cuda", Method(), micro_batches=1),
-    Case("cuda", Method(optimizer="adamw_8bit"), recomputes=True),
-    Case("cuda", Method(16), micro_batches=1),
-    Case("cuda", Method(16, "8bit"), micro_batches=1),
-    Case("cuda", Method(16, "4bit"), recomputes=True, micro_batches=1),
-    Case("cuda", Method(), micro_batches=1, distils=True),
-]
+CASES = [Case(), Case(16), Case(recomputes=True), Case(distils=True)]
 
 
-def traced_row(model: str, case: Case) -> tuple[int, int]:
-    """The estimate and the trace, for examples of 256 tokens on the CPU and 1,024 (BERT: 512) on a GPU."""
+def traced_row(model: str, case: Case, layers: int | None = None) -> tuple[int, int]:
+    """The estimate and the trace, for two micro-batches of three examples of 256 tokens."""
+    from benchmarks.blanks import SHAPES, with_layers
     from benchmarks.memory_trace import trace_peak
 
-    family, config = MODELS[model]
-    length, tokens, value_bytes = 256, 768, 4
-    if case.device == "cuda":
-        length, tokens, value_bytes = 512 if family == "classifier" else 1024, 4096, 2
-        # With dropout the CPU's attention keeps every weight, as a GPU's does not.
-        config = {key: 0.0 if "drop" in key else value for key, value in config.items()}
-    shape = read_shape(config, family)
+    family, config = SHAPES[model][0], with_layers(SHAPES[model][1], layers)
+    length, tokens, method, shape = 256, 768, Method(case.lora_rank), read_shape(config, family)
     lengths = Lengths(length, length, 1 / length if family == "classifier" else 0.5)
-    examples = case.micro_batches * tokens // length
-    work = Workload(shape, lengths, examples, case.device, value_bytes, teacher=shape if case.distils else None)
+    work = Workload(shape, lengths, 2 * tokens // length, "cpu", 4, teacher=shape if case.distils else None)
     teacher = config if case.distils else None
     return (
-        step_memory(work, case.method, tokens, recomputes=case.recomputes).peak,
-        trace_peak(config, work, case.method, tokens, recomputes=case.recomputes, teacher_config=teacher),
+        step_memory(work, method, tokens, recomputes=case.recomputes).peak,
+        trace_peak(config, work, method, tokens, recomputes=case.recomputes, teacher_config=teacher),
     )
 
 

@@ -1,17 +1,21 @@
 """The memory of a training step, by counting the tensors that the loop keeps. Nothing here imports torch.
 
-benchmarks/memory.py compares the count with traces and with real runs.
+benchmarks/memory.py compares the count with traces and real runs on the CPU, and gpu_memory.py with CUDA's allocator.
 """
 
 import dataclasses
 import math
 from collections.abc import Iterable
 
+from jobs.memory.activations import Pass
 from jobs.memory.shapes import Shape
 
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
+# For each logit, the fp32 tensors that an eager loss and its gradient hold at once.
+_LOSS_BYTES = {"labels": 12, "kl": 28, "reverse_kl": 36, "jsd": 48, "mse": 24}
+_WORKSPACE_BYTES = {"cpu": 0, "cuda": 18 * 2**20}  # cuBLAS's, for the forward and the backward thread
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
 
@@ -43,8 +47,12 @@ class Workload:
     new_tokens: int = 0
     teacher: Shape | None = None
     teacher_quantize: str = "none"
+    loss: str = "kl"
+    """A teacher's."""
+    ranks: int = 1
     shards: int = 1
-    """The ranks that the layers are divided among."""
+    """The ranks that the weights are divided among."""
+    is_compiled: bool = False
 
     @property
     def step_tokens(self) -> int:
@@ -64,48 +72,54 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     shape, value, is_full = work.shape, work.value_bytes, not method.lora_rank
     trained = trained_parameters(work, method)
     in_layers = _adapter_parameters(shape, method) or shape.layer_parameters
-    elsewhere = 1 - 1 / work.shards
-    held = trained - in_layers * elsewhere
-    frozen = frozen_bytes(shape, value, method.quantize, work.shards)
-    weights = 4 * held + (0 if is_full else frozen)
-    teacher = frozen_bytes(work.teacher, value, work.teacher_quantize, work.shards) if work.teacher else 0
-    gradients, state = 4 * held, STATE_BYTES[method.optimizer] * held
-    fetched = _fetched(work, in_layers) if work.shards > 1 else 0
-
     table = (shape.vocabulary + work.new_tokens) * shape.hidden
-    if method.lora_rank and work.new_tokens:  # to train the new rows, the tables get a gradient too
-        gradients += shape.tables * table * work.value_bytes
-    kept, rebuilt = _activations(work, method, tokens, recomputes=recomputes)
-    casts = _cast_weights(work, method)
-    logits = 0.0
-    if shape.family != "classifier":
-        targets = math.ceil(tokens * work.lengths.target_share)
-        logits = logits_bytes(targets, table // shape.hidden, work.device, value, distils=bool(work.teacher))
-    head_cast = value * table if is_full and value == 2 and logits else 0
+    sharded = in_layers + shape.tables * table * is_full
+    held = trained - sharded * (1 - 1 / work.shards)
+    weights = 4 * held + (0 if is_full else frozen_bytes(shape, value, method.quantize, work.shards))
+    teacher = frozen_bytes(work.teacher, value, work.teacher_quantize, work.shards) if work.teacher else 0
+    embeddings = (table / work.shards + shape.positions * shape.hidden) if is_full else trained - in_layers
+    gradients, state = 4 * held, state_bytes(method.optimizer, held, embeddings)
+    fetched = _fetched(work, in_layers) if work.shards > 1 else 0
+    if work.shards > 1 and is_full:
+        fetched += whole_table_bytes(shape.tables * table, value)
 
-    # On the CPU, and between micro-batches, all gradients exist. Else they are made as the activations go.
-    accumulates = work.device == "cpu" or tokens < work.step_tokens
-    early_gradients = gradients if accumulates else 4 * table * (is_full and bool(logits))
-    second_table_gradient = 4 * table * (is_full and (accumulates or (shape.is_tied and bool(logits))))
-    second_table_gradient *= work.device == "cuda"  # the CPU adds to the rows that were read
+    # The output layer's gradient is made first. To train new rows under LoRA, the frozen tables get one too.
+    first_gradients = 4 * table * (is_full and shape.family != "classifier" and work.shards == 1)
+    if method.lora_rank and work.new_tokens:
+        first_gradients = shape.tables * table * value
+        gradients += first_gradients
+    # On the CPU, under DDP and between micro-batches, all gradients exist. Else they are made as the activations go.
+    accumulates = work.device == "cpu" or tokens < work.step_tokens or (work.ranks > 1 and work.shards == 1)
+    before_head, after_head = (gradients, gradients) if accumulates else (0, first_gradients)
+    activations, logits, casts = _activations(work, method, tokens), _head(work, method, tokens), _casts(work, method)
+    layer_casts = casts / (shape.layers + shape.decoder_layers)
+    kept = activations.inputs + activations.ends if recomputes else activations.layers + activations.ends + casts
+    rebuilt = activations.temporaries + (activations.largest_layer + layer_casts) * recomputes
+    last_layer = activations.largest_layer + activations.temporaries + 2 * activations.stream
     moments = (
-        early_gradients + kept + casts,  # the forward pass ends, and with it autocast's cache
-        early_gradients + kept + casts * (not recomputes) + head_cast + max(logits, head_cast + logits / 6),
-        early_gradients + kept + casts * (not recomputes) + head_cast + rebuilt,
-        gradients + head_cast + max(second_table_gradient, rebuilt * recomputes),
+        before_head + kept + casts * recomputes + activations.temporaries,  # autocast's cache lasts for the pass
+        after_head + kept + logits,
+        after_head + kept + max(rebuilt, activations.last_norm),
+        gradients + last_layer + layer_casts * (1 if accumulates else -1),
         gradients + update_bytes(table if is_full else 0, method.optimizer, work.device),
     )
     parts = {
         "weights": weights,
         "gradients": gradients,
         "optimizer": state,
-        "activations": kept + rebuilt + casts,
-        "logits": logits + head_cast,
+        "activations": kept + rebuilt,
+        "logits": logits,
         "teacher": teacher,
         "fetched": fetched,
     }
-    peak = weights + state + teacher + fetched + max(moments)
+    peak = weights + state + teacher + fetched + max(moments) + _WORKSPACE_BYTES[work.device]
     return StepMemory({name: int(size) for name, size in parts.items()}, int(peak))
+
+
+def state_bytes(optimizer: str, parameters: float, in_embeddings: float) -> float:
+    """The state of embeddings has 32 bits under any optimizer."""
+    whole = STATE_BYTES[optimizer.removesuffix("_8bit")]
+    return STATE_BYTES[optimizer] * (parameters - in_embeddings) + whole * in_embeddings
 
 
 def trained_parameters(work: Workload, method: Method) -> int:
@@ -125,6 +139,11 @@ def whole_layer_bytes(parameters: float, trained: float, value_bytes: int) -> in
     return int(3 * parameters * value_bytes + trained * (value_bytes + 8))
 
 
+def whole_table_bytes(parameters: int, value_bytes: int) -> int:
+    """Under FSDP, the trained tables and their gradient are whole throughout a pass."""
+    return 2 * parameters * value_bytes
+
+
 def chunk_logits(device: str, *, is_fused: bool) -> int:
     """A fused loss keeps so much less of a logit that it can take twice as many."""
     return CHUNK_LOGITS[device] * (1 + is_fused)
@@ -135,10 +154,17 @@ def padded_vocabulary(vocabulary: int, device: str, value_bytes: int) -> int:
     return -(-vocabulary // 64) * 64 if device == "cuda" and value_bytes == 2 and vocabulary % 8 else vocabulary
 
 
-def logits_bytes(targets: int, vocabulary: int, device: str, value_bytes: int, *, distils: bool) -> float:
-    """One chunk, with what its loss keeps and the gradients of both."""
-    chunks = math.ceil(targets * vocabulary / CHUNK_LOGITS[device])
-    return targets * vocabulary / max(chunks, 1) * ((32 if distils else 16) - (4 - value_bytes))
+def logits_bytes(
+    targets: int, vocabulary: int, device: str, value_bytes: int, *, loss: str, is_fused: bool = False
+) -> float:
+    """One chunk, with what its loss keeps and the gradients of both. `loss` is a teacher's, or `labels`."""
+    chunks = math.ceil(targets * vocabulary / chunk_logits(device, is_fused=is_fused))
+    has_teacher = loss != "labels"
+    if is_fused:  # the projections and one gradient
+        each = value_bytes * (2 + has_teacher)
+    else:  # in fp32, a teacher's projection is its logits
+        each = _LOSS_BYTES[loss] + value_bytes * (2 if has_teacher and value_bytes == 2 else 1)
+    return targets * vocabulary / max(chunks, 1) * each
 
 
 def update_bytes(largest_tensor: int, optimizer: str, device: str) -> int:
@@ -167,67 +193,72 @@ def _fetched(work: Workload, trained_in_layers: int) -> int:
     )
 
 
-def _cast_weights(work: Workload, method: Method) -> int:
+def _casts(work: Workload, method: Method) -> int:
     """Autocast keeps a 16-bit copy of each trained matrix. Sharded ones are fetched in 16 bits."""
     if work.value_bytes == 4 or work.shards > 1:
         return 0
-    shape = work.shape
-    return 2 * (trained_parameters(work, method) if method.lora_rank else shape.layer_parameters)
+    return 2 * (_adapter_parameters(work.shape, method) or work.shape.layer_parameters)
 
 
-def _activations(work: Workload, method: Method, tokens: int, *, recomputes: bool) -> tuple[float, float]:
-    """What the forward pass keeps, and what the backward pass of one layer needs beside that."""
-    shape, lengths, value = work.shape, work.lengths, work.value_bytes
-    stream = shape.hidden * (value if method.lora_rank else 4)
-    span = min(max(lengths.mean, lengths.longest**2 / tokens), tokens)
-    answers = lengths.target_share if shape.decoder_layers else 0
-    sources = 1 - answers
-
-    feed_forward = _feed_forward(work, method)
-    layer = tokens * sources * (_attention(work, method, span * sources) + feed_forward)
-    decoder_layer = 0.0
-    if answers:
-        own, crossed = _attention(work, method, span * answers), _attention(work, method, span * sources)
-        decoder_layer = tokens * (answers * (own + feed_forward) + crossed / 2)
-    ends = tokens * (2 * stream + 8 * shape.hidden * lengths.target_share)
-    temporaries = tokens * max(sources, answers) * shape.inner * (2 * value + 4 * (bool(method.lora_rank)))
-    if method.quantize != "none":
-        temporaries += shape.hidden * shape.inner * value
-    if not recomputes:
-        return ends + shape.layers * layer + shape.decoder_layers * decoder_layer, temporaries
-    inputs = tokens * stream * (shape.layers * sources + shape.decoder_layers * answers)
-    layer_casts = _cast_weights(work, method) / (shape.layers + shape.decoder_layers)
-    return ends + inputs, max(layer, decoder_layer) + layer_casts + temporaries
-
-
-def _block(work: Workload, method: Method, readers: int) -> float:
-    """For a token: what a norm keeps, the copies that `readers` linear layers keep of its result, and dropout."""
+def _head(work: Workload, method: Method, tokens: int) -> float:
+    """The output layer's work: its weights in 16 bits, the features' gradient, a teacher's features, and logits."""
     shape, value = work.shape, work.value_bytes
-    if_frozen, if_trained = (4, 8) if shape.has_rms_norm else (value, 4)
-    norm = if_frozen if method.lora_rank else if_trained
-    copies = 2 * readers if value == 2 else 4  # autocast makes one for each reader
-    return shape.hidden * (norm + copies + shape.drops * _mask_bytes(work))
+    if shape.family == "classifier":
+        return 0
+    targets, vocabulary = math.ceil(tokens * work.lengths.target_share), shape.vocabulary + work.new_tokens
+
+    def copy(model: Shape, rows: int, *, is_cast: bool) -> int:
+        return value * rows * model.hidden * (is_cast or padded_vocabulary(rows, work.device, value) > rows)
+
+    is_cast = value == 2 and not method.lora_rank and work.shards == 1
+    size = copy(shape, vocabulary, is_cast=is_cast) + targets * _pass(work, method).stream
+    if teacher := work.teacher:
+        size += copy(teacher, teacher.vocabulary, is_cast=False) + targets * teacher.hidden * value
+    loss = work.loss if teacher else "labels"
+    return size + logits_bytes(targets, vocabulary, work.device, value, loss=loss, is_fused=work.is_compiled)
 
 
-def _attention(work: Workload, method: Method, span: float) -> float:
-    shape = work.shape
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    block = _block(work, method, len(shape.attention) - 1)
-    # The CPU's fused kernel has neither dropout nor a gradient for T5's bias, so every weight is kept, in fp32.
-    trains_bias = shape.is_t5 and not method.lora_rank
-    if work.device == "cpu" and (shape.drops_attention or trains_bias):
-        pairs = shape.heads * span * (12 if shape.drops_attention else 4)
-        return block + pairs + queries * (12 + work.value_bytes + 8 * shape.has_fused_qkv)
-    pairs = shape.heads * span * work.value_bytes * shape.is_t5
-    return block + pairs + (3 * queries + 2 * keys) * work.value_bytes
+@dataclasses.dataclass(frozen=True)
+class _Activations:
+    layers: float
+    largest_layer: float
+    inputs: float
+    """Of all layers, which is all that they keep under gradient checkpointing."""
+    stream: float
+    ends: float
+    temporaries: float
+    """Of a layer's backward pass."""
+    last_norm: float
+    """The temporaries of the backward pass through the norm after the layers."""
 
 
-def _feed_forward(work: Workload, method: Method) -> float:
-    shape = work.shape
-    tensors = 4 if shape.is_gated else 1 if shape.is_t5 and not shape.drops else 2
-    mask = _mask_bytes(work) if shape.is_t5 and shape.drops else 0
-    return _block(work, method, 1 + shape.is_gated) + shape.inner * (tensors * work.value_bytes + mask)
+def _pass(work: Workload, method: Method) -> Pass:
+    return Pass(work.shape, work.device == "cuda", work.value_bytes, method.lora_rank, work.is_compiled)
 
 
-def _mask_bytes(work: Workload) -> int:
-    return 1 if work.device == "cuda" else work.value_bytes
+def _activations(work: Workload, method: Method, tokens: int) -> _Activations:
+    shape, lengths, each = work.shape, work.lengths, _pass(work, method)
+    span = min(max(lengths.mean, lengths.longest**2 / tokens), tokens)
+    share = lengths.target_share if shape.decoder_layers else 0
+    sources, answers = tokens * (1 - share), tokens * share
+
+    layer, decoder_layer = sources * each.layer(span * (1 - share)), 0.0
+    ends = tokens * (each.ends() + lengths.target_share * each.stream)
+    if answers:
+        of_answer, of_source = each.cross_attention(span * (1 - share))
+        decoder_layer = answers * (each.layer(span * share) + of_answer) + sources * of_source
+        ends += sources * each.stream
+    # On a GPU, T5's layers share one masked bias, which also gets a gradient from each.
+    bias = shape.heads * span * (sources * (1 - share) + answers * share) * each.value * (shape.is_t5 and each.on_gpu)
+    temporaries = max(sources, answers) * each.backward_temporaries() + 2 * bias * (not method.lora_rank)
+    if method.quantize != "none":
+        temporaries += shape.hidden * shape.inner * work.value_bytes
+    return _Activations(
+        layers=shape.layers * layer + shape.decoder_layers * decoder_layer - tokens * each.spared_in_first_layer(),
+        largest_layer=max(layer, decoder_layer),
+        inputs=each.stream * (shape.layers * sources + shape.decoder_layers * answers),
+        stream=each.stream * max(sources, answers),
+        ends=ends + bias,
+        temporaries=temporaries,
+        last_norm=20 * shape.hidden * max(sources, answers) * shape.has_rms_norm,
+    )

@@ -10,7 +10,6 @@ from typing import Any
 from jobs.data.examples import Example
 from jobs.data.limits import SAMPLE_ROWS
 from jobs.memory.estimate import (
-    STATE_BYTES,
     Lengths,
     Method,
     StepMemory,
@@ -24,6 +23,7 @@ from jobs.memory.methods import list_methods, lora_rank_for
 from jobs.memory.shapes import Shape, read_shape
 from jobs.memory.sizing import USEFUL_TOKENS, Sizing, choose_sizing
 from jobs.models.locate import ModelFiles
+from jobs.parallel.scaling import advise_on_gpus
 from jobs.training.checks import DataSample, find_model, sample_data
 from jobs.training.method_checks import can_shard, check_method
 from launcher.api import Config, Estimate, Place, Preflight, Train
@@ -35,6 +35,18 @@ _HOST_MARGIN = 1.25
 _CHECKPOINTS_ON_DISK = 3  # two that are kept, and one being written
 _SHORTEST_SUGGESTED = 128
 _TAKE_NO_MEMORY = ("lr", "epochs", "max_steps", "weight_decay", "max_grad_norm", "schedule", "warmup", "eval_steps")
+
+
+@dataclasses.dataclass(frozen=True)
+class Teaching:
+    """The settings of a distillation that take memory."""
+
+    quantize: str = "none"
+    loss: str = "kl"
+
+    @classmethod
+    def of(cls, settings: Any) -> "Teaching":
+        return cls(settings.teacher_quantize, settings.loss)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +86,12 @@ def plan_training(
     if config.debug:
         config = dataclasses.replace(config, ranks=1, nodes=1)
     files = [find_model(preflight, name) for name in (key, teacher_key) if name]
-    teacher_quantize = preflight.settings.teacher_quantize if teacher_key else "none"
+    teaching = Teaching.of(preflight.settings) if teacher_key else Teaching()
     # Without the keys that take no memory, the points of most sweeps have one plan.
     neutral = {key: getattr(Train(), key) for key in _TAKE_NO_MEMORY}
     config = dataclasses.replace(config, seed=0, job={}, train=dataclasses.replace(config.train, **neutral))
     rank = 0 if "train.lora_rank" in preflight.open_keys else config.train.lora_rank or 0
-    estimates = preflight.once(_plan, config, places, files, sample_data(preflight), layers, teacher_quantize, rank)
+    estimates = preflight.once(_plan, config, places, files, sample_data(preflight), layers, teaching, rank)
     if estimates is None:
         preflight.notes.append("No plan: the model's config does not give its size, so only the node can tell.")
     return estimates or []
@@ -91,17 +103,19 @@ def _plan(
     files: Sequence[ModelFiles],
     sample: DataSample,
     layers: int | None,
-    teacher_quantize: str,
+    teaching: Teaching,
     asked_rank: int,
 ) -> list[Estimate] | None:
-    if not (work := describe_work(config, files, sample.examples, layers, teacher_quantize)):
+    if not (work := describe_work(config, files, sample.examples, layers, teaching)):
         return None
     stored = sum(_stored_bytes(model) for model in files)
     is_merged, estimates = bool(files[0].base or layers), []
     for place in places:
         precision = config.train.precision
         is_half = precision in ("bf16", "fp16") or (precision == "auto" and place.device == "cuda")
-        placed = dataclasses.replace(work, device=place.device, value_bytes=2 if is_half else 4)
+        # Under `auto` the node may well stay eager, which takes more. On the CPU, attention is never compiled.
+        is_compiled = bool(config.train.compile) and place.device == "cuda" and is_half
+        placed = dataclasses.replace(work, device=place.device, value_bytes=4 - 2 * is_half, is_compiled=is_compiled)
         for variant in _variants(config, placed, place):
             rank = variant.changes.get("train.lora_rank") or asked_rank or lora_rank_for(place)
             for name, method in list_methods(config.train, rank, can_quantize=not is_merged).items():
@@ -111,7 +125,7 @@ def _plan(
 
 
 def describe_work(
-    config: Config, files: Sequence[ModelFiles], examples: Sequence[Example], layers: int | None, teacher_quantize: str
+    config: Config, files: Sequence[ModelFiles], examples: Sequence[Example], layers: int | None, teaching: Teaching
 ) -> Workload | None:
     """For one rank, on the CPU in fp32. `files` are the trained model's, then any teacher's."""
     shapes = [shape for model in files if (shape := _shape_of(model, config.train.dropout))]
@@ -125,7 +139,9 @@ def describe_work(
         value_bytes=4,
         new_tokens=0 if config.refit.mode == "never" else config.refit.new_tokens,
         teacher=shapes[1] if len(shapes) > 1 else None,
-        teacher_quantize=teacher_quantize,
+        teacher_quantize=teaching.quantize,
+        loss=teaching.loss,
+        ranks=config.world_size,
     )
 
 
@@ -205,7 +221,7 @@ def _estimate(
 ) -> Estimate:
     work, train, step, sizing = fit.work, variant.train, fit.step, fit.sizing
     trained, local_ranks = trained_parameters(work, method), config.ranks_per_node
-    checkpoint = trained * (4 + STATE_BYTES[method.optimizer])
+    checkpoint = 4 * trained + step.parts["optimizer"] * work.shards
     result = work.shape.parameters * work.value_bytes if method.lora_rank and is_merged else 4 * trained
     # One of a node's ranks at a time holds a whole model: before it is sharded, and to save it.
     loaded = work.shape.parameters * (work.value_bytes if method.lora_rank else 4)
@@ -221,6 +237,8 @@ def _estimate(
     if config.world_size > 1:
         remark = f"{'FSDP2' if work.shards > 1 else 'DDP'} over {config.world_size} ranks, {remark}"
     settings = {f"train.{key}": value for key, value in dataclasses.asdict(method).items()}
+    whole_step = dataclasses.replace(work, batch_size=train.batch_size)
+    may_advise = place.device == "cuda" and work.shards == 1 and not variant.changes
     return Estimate(
         place=place.name,
         method=", ".join([name, *(f"{key}={value}" for key, value in variant.changes.items())]),
@@ -232,6 +250,7 @@ def _estimate(
         is_guess=not all(shape.is_known for shape in (work.shape, work.teacher) if shape),
         remark=remark,
         is_sharded=work.shards > 1,
+        advice_on_gpus=advise_on_gpus(whole_step, method, max(config.world_size, 2)) if may_advise else "",
     )
 
 

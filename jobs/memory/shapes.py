@@ -32,6 +32,8 @@ class Shape:
     is_gated: bool
     has_rms_norm: bool
     has_fused_qkv: bool
+    norms_heads: bool
+    """Whether queries and keys have norms of their own."""
     is_t5: bool
     drops: bool
     drops_attention: bool
@@ -125,6 +127,7 @@ def read_shape(config: Mapping[str, Any], family: Family, stored_parameters: int
         is_gated=is_llama_like or "gated" in str(values.get("feed_forward_proj")),
         has_rms_norm=is_llama_like or is_t5,
         has_fused_qkv=kind in ("gpt2", "phi3"),
+        norms_heads=kind in ("qwen3", "gemma3_text"),
         is_t5=is_t5,
         drops=any("att" not in key for key in rates),
         drops_attention=any("att" in key or is_t5 for key in rates),

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from jobs.memory.estimate import STATE_BYTES, heap_hole_bytes, logits_bytes, update_bytes
+from jobs.memory.estimate import heap_hole_bytes, logits_bytes, state_bytes, update_bytes, whole_table_bytes
 from jobs.memory.probes import measure_activations, rehearse_on_gpu
 from jobs.memory.readings import free_caches, gpu_memory, host_memory
 from jobs.memory.sizing import USEFUL_TOKENS, Peak, Sizing, choose_sizing, confirm_sizing, shrink
@@ -170,24 +170,30 @@ def _step_bytes(job: Job, model: Model, step_tokens: int, *, distils: bool) -> S
     new_tokens = 0 if refit.mode == "never" else refit.new_tokens
     tables = 1 if output is None or output.weight is embeddings else 2
     grown = tables * new_tokens * embeddings.shape[1]
-    trained = [own_part(parameter).numel() for parameter in model.trainable().values()]
+    # Trained tables are sharded only later, when the refit has given them their size.
+    later = set(network.tables()) if model.shards_tables else set()
+    sizes = {p: p.numel() // ranks.count() if p in later else own_part(p).numel() for p in model.trainable().values()}
+    trained, in_embeddings = sum(sizes.values()), sum(sizes.get(table, 0) for table in set(model.embeddings()))
+    whole_tables = sum(table.numel() for table in later)
+    freed = 4 * (whole_tables - sum(sizes[table] for table in later))
 
     targets = 0 if network.family == "classifier" else step_tokens
     vocabulary = len(embeddings) + new_tokens
-    logits = logits_bytes(targets, vocabulary, device, value_bytes, distils=False)
-    # The embeddings' gradient is made whole before it is added, and in 16 bits the head casts them.
-    table = embeddings.numel() * embeddings.requires_grad
-    head = max(logits, 4 * table, update_bytes(max(trained), train.optimizer, device)) + 2 * table * (value_bytes == 2)
+    logits = logits_bytes(targets, vocabulary, device, value_bytes, loss="labels")
+    teaching = logits_bytes(targets, vocabulary, device, value_bytes, loss=job.settings.loss) - logits if distils else 0
+    # In 16 bits, the head may cast or pad its weights.
+    head = logits + 2 * embeddings.numel() * (value_bytes == 2 and targets > 0)
     linear_layers = (layer for layer in network.model.modules() if isinstance(layer, torch.nn.Linear))
     quantized = [layer.in_features * layer.out_features for layer in linear_layers if layer.weight.itemsize == 1]
     return StepBytes(
         # To train new rows under LoRA, the tables get a gradient too.
-        gradients=4 * sum(trained) + bool(model.adapter and new_tokens) * tables * embeddings.nbytes,
-        state=int(STATE_BYTES[train.optimizer] * (sum(trained) + grown) + 8 * grown),
-        temporaries=int(head)
+        gradients=4 * trained + bool(model.adapter and new_tokens) * tables * embeddings.nbytes,
+        state=int(state_bytes(train.optimizer, trained + grown, in_embeddings + grown) + 8 * grown),
+        temporaries=int(max(head, update_bytes(max(sizes.values()), train.optimizer, device)))
+        + (whole_table_bytes(whole_tables, value_bytes) - freed)
         + heap_hole_bytes(quantized, value_bytes, device)
         + fetched_bytes(network.model, value_bytes),
-        teaching=int(logits_bytes(targets, vocabulary, device, value_bytes, distils=distils) - logits),
+        teaching=int(teaching),
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,13 +21,16 @@ def set_up_compiler(cache: Path, cpus: int) -> None:
     torch._inductor.config.compile_threads = min(cpus, _MOST_THREADS)
     # Dropout draws what it would draw eagerly, so the two can be compared, and a run may change between them.
     torch._inductor.config.fallback_random = True
+    # This fusion would be compiled again for each doubling of the tokens.
+    torch._inductor.config.triton.mix_order_reduction = False
     # Or two sizes that happen to be equal at first would be compiled as one.
     torch.fx.experimental._config.use_duck_shape = False
     torch._dynamo.config.specialize_float = True
     # The layers of all models begin in one function of transformers, and so share this allowance.
     torch._dynamo.config.recompile_limit = 32
+    warnings.filterwarnings("ignore", module="torch._inductor")  # advice to its own developers
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+def compiled(function: Callable[..., Any], *, fullgraph: bool = False) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True, fullgraph=fullgraph)

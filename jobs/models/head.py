@@ -66,7 +66,7 @@ class Head:
         The layer's own gradient is added to. Return the sum, and the gradient of the features.
         """
         project, features, is_fused = self.projection(), features.detach(), compiles and self.layer is not None
-        differentiate = compiled(_differentiate_as_one_graph) if is_fused else _differentiate
+        differentiate = compiled(_differentiate_as_one_graph, fullgraph=True) if is_fused else _differentiate
         feature_grad, sums = torch.empty_like(features), []
         for rows in self.chunks(features, is_fused=is_fused):
             grad, chunk_sum = differentiate(self, loss, factor, project(features[rows]), *arguments_for(rows))

@@ -68,14 +68,18 @@ class Network:
         if self.head.layer is None:
             outputs = self._call(batch)
         else:
-            taken: list[Tensor] = []
+            layer, taken = self.head.layer, []
 
-            def take(_layer: Any, inputs: tuple[Tensor]) -> Tensor:
-                taken.append(inputs[0])
-                return inputs[0][:, :0].detach()  # so the model's own head has nothing to compute
+            def take(inputs: Tensor) -> Tensor:
+                """In place of the model's own head, which would cast its weights even for no tokens."""
+                taken.append(inputs)
+                return inputs.new_empty((len(inputs), 0, layer.out_features))
 
-            with self.head.layer.register_forward_pre_hook(take):
+            layer.forward = take  # type: ignore[method-assign, assignment]
+            try:
                 self._call(batch)
+            finally:
+                del layer.forward
             (outputs,) = taken
         return outputs.flatten(0, -2).index_select(0, batch.positions)
 

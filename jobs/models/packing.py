@@ -69,7 +69,7 @@ def make_spans(lengths: list[int], send: Send, *, with_grid: bool) -> Spans:
 def _make_grid(lengths: list[int], send: Send) -> Grid:
     """Longest first, each example goes in the first row that has room. So no two rows are half empty."""
     width = -(-max(lengths) // _GRID_ALIGNMENT) * _GRID_ALIGNMENT
-    filled: list[int] = []
+    filled = [0, 0]  # a single row would be compiled apart
     starts = [0] * len(lengths)
     for example in sorted(range(len(lengths)), key=lambda example: -lengths[example]):
         row = next((row for row, used in enumerate(filled) if used + lengths[example] <= width), len(filled))

@@ -36,9 +36,10 @@ def quantization_config(quantize: str, dtype: torch.dtype, family: str) -> Any:
 
 def prepare_quantized_layers(model: nn.Module) -> None:
     for layer in model.modules():
-        # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
+            # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            layer.register_forward_pre_hook(lambda _layer, inputs: _autocast(*inputs))  # it answers in their type
         if getattr(getattr(layer, "weight", None), "SCB", None) is not None:
             layer.forward = functools.partial(_forward_in_8_bits, layer)
 
@@ -48,10 +49,13 @@ def _forward_in_8_bits(layer: Any, inputs: Tensor) -> Tensor:
 
     That also waits for the GPU and warns at every product, and keeps its inputs despite gradient checkpointing.
     """
+    output: Tensor = _UnpackedProduct.apply(_autocast(inputs), layer.weight.data, layer.weight.SCB)
+    return output if layer.bias is None else output + layer.bias.to(output.dtype)
+
+
+def _autocast(inputs: Tensor) -> Tensor:
     device = inputs.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else inputs.dtype
-    output: Tensor = _UnpackedProduct.apply(inputs.to(dtype), layer.weight.data, layer.weight.SCB)
-    return output if layer.bias is None else output + layer.bias.to(dtype)
+    return inputs.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else inputs
 
 
 class _UnpackedProduct(torch.autograd.Function):

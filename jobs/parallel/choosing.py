@@ -8,7 +8,7 @@ import torch
 from jobs.data.limits import SAMPLE_ROWS
 from jobs.data.splits import Splits
 from jobs.memory.estimate import Method
-from jobs.memory.planning import RUNTIME_BYTES, describe_work, fit_step
+from jobs.memory.planning import RUNTIME_BYTES, Teaching, describe_work, fit_step
 from jobs.models.locate import ModelFiles
 from jobs.parallel import ranks
 from jobs.training.method_checks import can_shard
@@ -42,8 +42,8 @@ def _decide(
         return train.parallel == "fsdp", "as set"
     if job.recall("sharding") == {"ranks": ranks.count(), "shards": True}:
         return True, "as in the attempt before"
-    teacher_quantize = job.settings.teacher_quantize if len(files) > 1 else "none"
-    if not (work := describe_work(job.config, files, splits.sample[:SAMPLE_ROWS], layers, teacher_quantize)):
+    teaching = Teaching.of(job.settings) if len(files) > 1 else Teaching()
+    if not (work := describe_work(job.config, files, splits.sample[:SAMPLE_ROWS], layers, teaching)):
         return False, "the model's config does not give its size"
     work = dataclasses.replace(
         work,

@@ -22,7 +22,8 @@ from launcher.api import whole_folder
 
 _RECORD, _CHECKSUMS = "record.json", "checksums.json"
 
-warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")  # said of every job with one rank
+# The first is said of every job with one rank, and the second of torch's own code.
+warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|TypedStorage is deprecated")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from jobs.data.token_cache import Tokens
 from jobs.models.batch import Batch
+from jobs.models.head import Head
 from jobs.models.network import Network
 from jobs.parallel import ranks
 from jobs.training.batches import MicroBatchLimit, cut, deal, size_of
@@ -108,16 +110,14 @@ class Objective:
         self, features: Tensor, targets: Tensor, taught: Tensor | None, factor: Tensor
     ) -> tuple[Tensor, Tensor]:
         head = self.network.head
-        if self.teacher is None or taught is None:
+        if self.teacher is None or self.distillation is None or taught is None:
             return head.backward(features, label_loss, lambda rows: (targets[rows],), factor, compiles=self.compiles)
-        project = self.teacher.network.head.projection()
+        teachers_head = self.teacher.network.head
+        project, loss = teachers_head.projection(), functools.partial(_mixed_loss, self.distillation, teachers_head)
+        return head.backward(
+            features, loss, lambda rows: (project(taught[rows]), targets[rows]), factor, compiles=self.compiles
+        )
 
-        def arguments_for(rows: slice) -> tuple[Tensor, Tensor]:
-            return project(taught[rows]), targets[rows]
 
-        return head.backward(features, self._mixed_loss, arguments_for, factor, compiles=self.compiles)
-
-    def _mixed_loss(self, logits: Tensor, teachers_raw: Tensor, targets: Tensor) -> Tensor:
-        assert self.teacher
-        assert self.distillation
-        return self.distillation.mixed_loss(logits, self.teacher.network.head.finish(teachers_raw), targets)
+def _mixed_loss(distillation: Distillation, teacher: Head, logits: Tensor, taught: Tensor, targets: Tensor) -> Tensor:
+    return distillation.mixed_loss(logits, teacher.finish(taught), targets)

@@ -44,6 +44,8 @@ def main(args: argparse.Namespace) -> int:
     else:
         print(*(_table(options, place) for place in options.places), sep="\n")
         print(*request.notes, sep="\n")
+        if choice and config.world_size == 1 and (advice := choice.estimates[0].advice_on_gpus):
+            print(f"  {advice}")
         if choice:
             print(f"It would run on {describe_resources(config)}")
     if refusal:

@@ -36,3 +36,5 @@ class Estimate:
     remark: str = ""
     is_sharded: bool = False
     """Whether the ranks divide the weights among them."""
+    advice_on_gpus: str = ""
+    """If several GPUs would not be faster than one: the run's own, or else two."""

@@ -56,6 +56,8 @@ def apply_choice(request: Request, asked: Config, live: Live, options: Options, 
     chosen = describe_settings({key: method_of(config)[key] for key in request.preflight.open_keys})
     heading = f"Plan: {first.method}{f' ({chosen})' if chosen else ''}, which needs {describe_need(options, first)}"
     reasons = list(choice.reasons)
+    if first.advice_on_gpus and config.world_size > 1:
+        reasons.append(first.advice_on_gpus)
     host = max(estimate.host_bytes for estimate in choice.estimates)
     if not runs_here(config):
         config = _with_resources(config, asked, live, choice, host)

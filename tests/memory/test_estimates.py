@@ -6,13 +6,11 @@ import pytest
 import transformers
 
 import tiny
-from benchmarks.memory import CASES, MODELS, TOLERANCE, traced_row
+from benchmarks.memory import CASES, MODELS, traced_row
 from jobs.data.encoding import Encoder
 from jobs.data.examples import Example
-from jobs.memory import estimate
 from jobs.memory.lengths import estimate_lengths
 from jobs.memory.shapes import read_shape
-from jobs.models import head
 from jobs.models.locate import ModelFiles
 from jobs.training.batches import size_of
 
@@ -20,16 +18,9 @@ from jobs.training.batches import size_of
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES, ids=str)
 @pytest.mark.parametrize("model", MODELS)
-def test_the_estimate_is_near_the_traced_peak(model, case, monkeypatch):
-    family, config = MODELS[model]
-    shallow = {key: 3 if "layer" in key else value for key, value in config.items()}
-    monkeypatch.setitem(MODELS, model, (family, shallow))
-    estimated, traced = traced_row(model, case)
-    assert estimated == pytest.approx(traced, rel=TOLERANCE)
-
-
-def test_the_estimate_has_the_heads_own_chunk():
-    assert estimate.CHUNK_LOGITS == head.CHUNK_LOGITS
+def test_the_estimate_is_near_the_traced_peak(model, case):
+    estimated, traced = traced_row(model, case, layers=3)
+    assert estimated == pytest.approx(traced, rel=0.05)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "capped", "scaled", "windowed", "t5", "bart", "bert-teacher"])

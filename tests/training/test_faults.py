@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
+import threading
 
 import pytest
 import torch
@@ -12,6 +14,8 @@ from hypothesis import strategies as st
 
 from faulty import faulty_gpt2
 from jobs.training import checkpoint_files
+from jobs.training import checkpoints as checkpoints_module
+from jobs.training.checkpoints import Checkpoints
 from jobs.training.optimizer import Updater
 from launcher.api import Job, Train
 from launcher.errors import JobError
@@ -129,11 +133,14 @@ def flip(file, bit):
     file.write_bytes(content)
 
 
-@pytest.mark.parametrize("damage", DAMAGES.values(), ids=DAMAGES)
-def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage):
+@pytest.mark.parametrize(
+    ("damage", "file"),
+    [*((damage, "__0_0.distcp") for damage in DAMAGES), ("one bit", ".metadata"), ("missing", "checksums.json")],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage, file):
     run = train(*GPT2, "train.save_steps=1", stop_at=4)
     assert checkpoints(run) == ["step-0000003", "step-0000004"]
-    damage(run / "checkpoints/step-0000004/state.pt")
+    DAMAGES[damage](run / "checkpoints/step-0000004" / file)
     train(*GPT2)
     assert steps(run, "resumed") == [3]
     assert_same_bits(run, train(*GPT2, "name=undisturbed"))
@@ -141,32 +148,71 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, damage):
 
 def test_with_every_checkpoint_damaged_the_run_starts_over_and_says_so(train):
     run = train(*GPT2, stop_at=4)
-    DAMAGES["cut short"](run / "checkpoints/step-0000004/state.pt")
+    DAMAGES["cut short"](run / "checkpoints/step-0000004/__0_0.distcp")
     train(*GPT2)
     assert "starts over" in events_of(run, "warning")[-1]["message"]
     assert_same_bits(run, train(*GPT2, "name=undisturbed"))
 
 
-@given(st.integers(0, 2**14))
-def test_a_flipped_bit_is_noticed_or_harmless(tmp_path_factory, bit):
+@given(st.integers(0, 2**15), st.sampled_from(["__0_0.distcp", ".metadata", "record.json", "checksums.json"]))
+def test_a_flipped_bit_is_noticed_or_harmless(tmp_path_factory, bit, file):
     folder, weights = tmp_path_factory.getbasetemp() / "flipped", {"a": torch.arange(9.0), "b": torch.ones(2, 3)}
-    checkpoint_files.write_states(folder, {"weights": weights}, 1)
-    flip(folder / "state.pt", bit)
-    for state in checkpoint_files.read_states(folder, mapped=False) or ():
-        torch.testing.assert_close(state["weights"], weights, rtol=0, atol=0)
+    checkpoint_files.write_checkpoint(folder, weights, {"step": 7})
+    assert checkpoint_files.open_checkpoint(folder)
+    flip(folder / file, bit)
+    if stored := checkpoint_files.open_checkpoint(folder):
+        stored.load(loaded := {key: torch.empty_like(form, device="cpu") for key, form in stored.forms.items()})
+        torch.testing.assert_close(loaded, weights, rtol=0, atol=0)
+        assert stored.record == {"step": 7}
+
+
+def _write_in_background(_rank=None, patch=setattr):
+    """As a job on a GPU does."""
+    patch(Checkpoints, "_has_room_to_copy", lambda *_: True)
+
+
+def _hold_each_write_for_two_steps(_rank, patch=setattr):
+    _write_in_background(patch=patch)
+    write, update, updates = checkpoint_files.write_checkpoint, Updater.update, threading.Semaphore(0)
+
+    def count_update(*arguments):
+        norm = update(*arguments)
+        updates.release()
+        return norm
+
+    def write_late(folder, *state):
+        if folder.name == "step-0000003":
+            assert all(updates.acquire(timeout=60) for _ in range(3 + 2)), "training waited for the write"
+        write(folder, *state)
+
+    patch(Updater, "update", count_update)
+    patch(checkpoints_module, "write_checkpoint", write_late)
+
+
+@LAYOUTS
+def test_a_checkpoint_that_is_written_while_training_goes_on_holds_its_own_step(train, monkeypatch, ranks, parallel):
+    words = *GPT2, f"train.parallel={parallel}", "train.save_steps=3", "train.max_steps=8"
+    with monkeypatch.context() as patch:
+        _hold_each_write_for_two_steps(0, patch.setattr)
+        run = train(*words, ranks=ranks, stop_at=5, before=_hold_each_write_for_two_steps)
+    assert (steps(run, "checkpoint"), checkpoints(run)) == ([3, 5], ["step-0000003", "step-0000005"])
+    shutil.rmtree(run / "checkpoints/step-0000005")
+    train(*words, ranks=ranks)
+    assert steps(run, "resumed") == [3]
+    assert_same_bits(run, train(*words, "name=undisturbed", ranks=ranks))
 
 
 def _die_in_the_third_save(rank):
-    save, saved = torch.save, []
+    _write_in_background()
+    checksum = checkpoint_files._checksum
 
-    def save_or_die(state, file):
-        save(state, file)
-        saved.append(None)
-        if rank == 1 and len(saved) == 3:
-            file.truncate(5000)
+    def check_or_die(file):
+        if rank == 1 and (file.parent.parent / "step-0000002").exists():
+            os.truncate(file, 5000)
             os.kill(os.getpid(), signal.SIGKILL)
+        return checksum(file)
 
-    torch.save = save_or_die
+    checkpoint_files._checksum = check_or_die
 
 
 def test_a_rank_that_is_killed_while_saving_leaves_the_checkpoint_before(train, tmp_path):
@@ -179,27 +225,30 @@ def test_a_rank_that_is_killed_while_saving_leaves_the_checkpoint_before(train, 
     assert_same_bits(run, train(*words, "name=undisturbed", ranks=2))
 
 
-def _fill_the_last_ranks_disk(rank, ranks, patch=setattr):
+def _fill_the_last_ranks_disk(rank, ranks, in_background, patch=setattr):
     """Its checkpoint's file becomes a link to the device that is always full."""
+    if in_background:
+        _write_in_background(patch=patch)
     whole_folder = checkpoint_files.whole_folder
 
     @contextlib.contextmanager
     def full(path):
         with whole_folder(path) as draft:
-            checkpoint_files._file(draft, ranks - 1).symlink_to("/dev/full")
+            (draft / f"__{ranks - 1}_0.distcp").symlink_to("/dev/full")
             yield draft
 
     patch(checkpoint_files, "whole_folder", full)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")  # noqa: PTH110
-@ONE_OR_TWO
-def test_a_full_disk_keeps_the_last_checkpoint_and_is_named(train, monkeypatch, ranks):
+@pytest.mark.parametrize(("ranks", "in_background"), [(1, False), (1, True), (2, True)])
+def test_a_full_disk_keeps_the_last_checkpoint_and_is_named(train, monkeypatch, ranks, in_background):
     words = *GPT2, "train.parallel=fsdp", "train.save_steps=1"
     run = train(*words, ranks=ranks, stop_at=3)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as raised:  # noqa: PT012
-        _fill_the_last_ranks_disk(0, ranks, patch.setattr)
-        train(*words, ranks=ranks, before=functools.partial(_fill_the_last_ranks_disk, ranks=ranks))
+        _fill_the_last_ranks_disk(0, ranks, in_background, patch.setattr)
+        fill = functools.partial(_fill_the_last_ranks_disk, ranks=ranks, in_background=in_background)
+        train(*words, ranks=ranks, before=fill)
     assert is_disk_full(raised.value)
     assert checkpoints(run) == ["step-0000002", "step-0000003"]
     train(*words, ranks=ranks)

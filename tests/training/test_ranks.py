@@ -1,5 +1,6 @@
 """Several ranks, with whole or sharded weights, learn what one rank does."""
 
+import functools
 import json
 import time
 import types
@@ -7,6 +8,7 @@ import types
 import psutil
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,9 +79,16 @@ def test_the_comparison_notices_a_share_that_is_left_out(train):
 
 
 def _add_up_nothing(_rank):
-    from jobs.training import loop
+    torch.distributed.all_reduce = functools.partial(_keep_own_bucket, torch.distributed.all_reduce)
 
-    loop.add_up_gradients = lambda *_: None
+
+def _keep_own_bucket(all_reduce, tensor, *options, async_op=False):
+    own = tensor.clone()
+    work = all_reduce(tensor, *options, async_op=async_op)
+    if async_op:
+        work.wait()
+        tensor.copy_(own)
+    return work
 
 
 @slow
@@ -127,10 +136,11 @@ def test_a_run_goes_on_with_other_ranks_and_either_layout(train):
 def test_sharded_ranks_each_save_a_part_and_one_damaged_part_spoils_the_checkpoint(train):
     words = *GPT2, "train.parallel=fsdp", "train.save_steps=1"
     run = train(*words, ranks=2, stop_at=4)
-    first, second = (run / "checkpoints/step-0000004" / name for name in ("state.pt", "state-1.pt"))
-    for file in (first, second):
-        assert torch.load(file)["weights"]["transformer.h.0.mlp.c_fc.weight"].shape == (16, 128)
-    second.unlink()
+    stored = dcp.FileSystemReader(run / "checkpoints/step-0000004").read_metadata().state_dict_metadata
+    for name, rows in (("h.0.mlp.c_fc", 16), ("wte", 200)):
+        for key in (f"weights.transformer.{name}.weight", f"optimizer.transformer.{name}.weight.exp_avg"):
+            assert [chunk.sizes[0] for chunk in stored[key].chunks] == [rows, rows]
+    (run / "checkpoints/step-0000004/__1_0.distcp").unlink()
     train(*words, ranks=2)
     assert [event["step"] for event in events_of(run, "resumed")] == [3]
     assert_same_bits(run, train(*words, "name=undisturbed", ranks=2))

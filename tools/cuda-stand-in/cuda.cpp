@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -17,6 +18,11 @@ namespace {
 constexpr int MAJOR = 8, MINOR = 6, MULTIPROCESSORS = 84, THREADS_PER_BLOCK = 1024, THREADS_PER_MULTIPROCESSOR = 1536;
 constexpr int REGISTERS = 65536, SHARED_PER_BLOCK = 49152, SHARED_OPT_IN = 101376, SHARED_PER_MULTIPROCESSOR = 102400;
 constexpr int GRID_WIDTH = 2147483647, GRID_HEIGHT = 65535, MOST_CARDS = 8;
+
+long from_environment(const char* name, long otherwise) {
+    const char* value = getenv(name);
+    return value ? atol(value) : otherwise;
+}
 
 size_t total_bytes() { return size_t(from_environment("STAND_IN_MIB", 45414)) << 20; }
 

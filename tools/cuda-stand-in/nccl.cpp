@@ -3,14 +3,14 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "counts.h"
 
 namespace {
 
-constexpr size_t HEADER_BYTES = 4096, SLOT_BYTES = size_t(1) << 33;
+constexpr size_t HEADER_BYTES = 4096, SLOT_BYTES = size_t(1) << 31;
 enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4 };
 enum { FLOAT32 = 7, FLOAT64 = 8, SUM = 0 };
 constexpr size_t WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};  // by ncclDataType_t
@@ -36,10 +36,9 @@ struct Communicator {
     template <class Read>
     int exchange(const void* own, size_t bytes, Read read) {
         stand_in_counts.collectives++, stand_in_counts.collective_bytes += bytes;
-        bool has_values = bytes < HEADER_BYTES * 16 || !from_environment("STAND_IN_HOLLOW", 0);
-        if (has_values) memcpy(slot(rank), own, bytes);
+        memcpy(slot(rank), own, bytes);
         meet();
-        if (has_values) read();
+        read();
         meet();
         return SUCCESS;
     }

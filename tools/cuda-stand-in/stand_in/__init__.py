@@ -8,8 +8,6 @@ import sys
 from types import ModuleType
 from typing import Any
 
-IS_HOLLOW = os.environ.get("STAND_IN_HOLLOW") == "1"
-
 
 class Counts(ctypes.Structure):
     """As in counts.h."""
@@ -22,21 +20,29 @@ def counts() -> Counts:
     return Counts.from_buffer_copy(Counts.in_dll(ctypes.CDLL(None), "stand_in_counts"))
 
 
-class _AfterTorch:
-    """Has the card compute values from the moment that torch is imported."""
+def make_hollow() -> None:
+    """From now on this process keeps no floating-point values, so a large model takes no memory and no time."""
+    importlib.import_module("stand_in.values").Values.is_hollow = True
+
+
+class _AfterImports:
+    """Calls a function of values.py on each of these modules, as soon as that is imported."""
+
+    _HOOKS = (("torch", "start"), ("torch._inductor.fx_passes.joint_graph", "fold_constants_with_values"))
 
     def find_spec(self, name: str, path: Any = None, _target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
-        if spec:
-            import_torch = spec.loader.exec_module
+        if not (hook := dict(self._HOOKS).get(name)):
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
 
-            def import_both(module: ModuleType) -> None:
-                import_torch(module)
-                importlib.import_module("stand_in.values").start()
+        def execute_and_hook(module: ModuleType) -> None:
+            execute(module)
+            getattr(importlib.import_module("stand_in.values"), hook)(module)
 
-            spec.loader.exec_module = import_both
+        spec.loader.exec_module = execute_and_hook
         return spec  # type: ignore[no-any-return]
 
 
 if "STAND_IN_DIR" in os.environ and "libcuda" in os.environ.get("LD_PRELOAD", ""):
-    sys.meta_path.insert(0, _AfterTorch())
+    sys.meta_path.insert(0, _AfterImports())

@@ -11,11 +11,10 @@ from unittest import mock
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from triton.runtime.jit import JITFunction
 
 from stand_in import counts
-from stand_in.values import by_name, name_of
+from stand_in.values import as_host, by_name, leaves, name_of
 
 FLOPS_PER_S, BYTES_PER_S, LAUNCH_S = 110e12, 580e9, 3e-6
 
@@ -70,7 +69,7 @@ def profiling() -> Iterator[dict[str, Cost]]:
 
 def _bytes_of(tree: Any) -> int:
     """A dimension that is only broadcast is read once."""
-    tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.is_cuda)
+    tensors = (leaf for leaf in leaves(tree) if isinstance(leaf, Tensor) and leaf.is_cuda)
     return sum(t.itemsize * math.prod(n for n, step in zip(t.shape, t.stride(), strict=True) if step) for t in tensors)
 
 
@@ -103,4 +102,4 @@ def _flops(name: str, given: dict[str, Any]) -> float:
 
 
 def _lengths(edges: Tensor) -> list[int]:
-    return list(edges.cpu().diff().tolist())
+    return list(as_host(edges).diff().tolist())

@@ -4,16 +4,18 @@ A hollow card computes only whole numbers and truth values, and reads every othe
 """
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from stand_in import IS_HOLLOW, attention
+from stand_in import attention
 
 _CPU = torch.device("cpu")
 _mute = ctypes.CDLL(None).stand_in_mute
@@ -27,19 +29,32 @@ _READ_BACK = {"nonzero", "masked_select", "_unique2", "equal", "allclose", "isin
 _READ_BACK |= {"int8_vectorwise_quant", "int8_mixed_scaled_mm"}
 
 
-def start() -> None:
+def start(_torch: ModuleType) -> None:
     """In this thread, and in those that Python starts from now on."""
-    Values().__enter__()
+    _VALUES.__enter__()
     run = threading.Thread.run
 
     def run_with_values(thread: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(Values())
+        torch._C._push_on_torch_dispatch_stack(_VALUES)
         run(thread)
 
     threading.Thread.run = run_with_values  # type: ignore[assignment]
 
 
+def fold_constants_with_values(passes: ModuleType) -> None:
+    """Inductor computes constants on the card, with all modes turned off, and writes them into its kernels."""
+    fold = passes.UniformValueConstantFolder.run
+
+    def fold_with_values(folder: Any) -> Any:
+        with mock.patch.object(Values, "is_hollow", False), _VALUES:
+            return fold(folder)
+
+    passes.UniformValueConstantFolder.run = fold_with_values
+
+
 class Values(TorchDispatchMode):
+    is_hollow = False
+
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or nothing would be compiled
@@ -48,44 +63,66 @@ class Values(TorchDispatchMode):
         kwargs, name = kwargs or {}, name_of(operation)
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented
-        places = (getattr(leaf, "device", leaf) for leaf in tree_leaves((args, kwargs)))
+        if not _has_kernel(operation):
+            return operation(*args, **kwargs)
+        places = (getattr(leaf, "device", leaf) for leaf in leaves((args, kwargs)))
         devices = {place.type: place for place in places if isinstance(place, torch.device)}
-        is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
-        has_no_kernel = is_view or name in _NEED_NO_KERNEL or "c10d" in operation.namespace
-        if "cuda" not in devices or "meta" in devices or has_no_kernel:
+        if "cuda" not in devices or "meta" in devices:
             return operation(*args, **kwargs)
 
-        def compute() -> Any:
-            return _on_cpu(operation, *tree_map(_as_host_input, (args, kwargs)))
+        if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
+            args = args[0], _without_masks(args[1]), *args[2:]
 
-        if name in _READ_BACK or (name.startswith("index") and _has_mask(args[1])):
+        def compute() -> Any:
+            return _on_cpu(operation, *_map(_as_host_input, (args, kwargs)))
+
+        if name in _READ_BACK:
             torch.cuda.synchronize()
-            if not operation._schema.is_mutable:
-                return tree_map_only(Tensor, lambda values: _on_card(values, devices["cuda"]), compute())
-            if not _is_unknown(args[0]):
-                compute()
-            return args[0]
+            return _map(lambda value: _on_card(value, devices["cuda"]) if torch.is_tensor(value) else value, compute())
         result = _muted(lambda: operation(*args, **kwargs))
         if name == "_local_scalar_dense":
             return compute()
-        written = tree_leaves(_mutated(operation, args, kwargs) or result)
+        written = leaves(_mutated(operation, args, kwargs) if operation._schema.is_mutable else result)
         if all(_is_unknown(tensor) for tensor in written if isinstance(tensor, Tensor)):
             return result
         values = compute()
         if not operation._schema.is_mutable:
-            for tensor, value in zip(written, tree_leaves(values), strict=False):
+            for tensor, value in zip(written, leaves(values), strict=False):
                 if isinstance(tensor, Tensor) and value is not None and tensor.numel() and not _is_unknown(tensor):
                     is_whole = value.numel() == tensor.numel()
-                    _as_host(tensor).copy_(value.reshape(tensor.shape) if is_whole else value.sum_to_size(tensor.shape))
+                    as_host(tensor).copy_(value.reshape(tensor.shape) if is_whole else value.sum_to_size(tensor.shape))
         return result
 
 
+_VALUES = Values()  # held here, as the compiler would free a mode that only torch's stack holds
+
+
+def leaves(tree: Any) -> list[Any]:
+    """Several times as fast as torch's `tree_leaves`, which tells when it is called for every operation."""
+    if isinstance(tree, list | tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return leaves(list(tree.values())) if isinstance(tree, dict) else [tree]
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(_map(function, branch) for branch in tree)
+    return {key: _map(function, branch) for key, branch in tree.items()} if isinstance(tree, dict) else function(tree)
+
+
+@functools.cache
 def name_of(operation: Any) -> str:
     return str(operation._schema.name.partition("::")[2])
 
 
 def by_name(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((argument.name for argument in operation._schema.arguments), args, strict=False)) | kwargs
+
+
+@functools.cache
+def _has_kernel(operation: Any) -> bool:
+    is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
+    return not (is_view or name_of(operation) in _NEED_NO_KERNEL or "c10d" in operation.namespace)
 
 
 def _mutated(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
@@ -101,17 +138,25 @@ def _muted(call: Callable[[], Any]) -> Any:
         _mute(False)
 
 
-def _has_mask(indices: Any) -> bool:
-    return isinstance(indices, list) and any(index is not None and index.dtype == torch.bool for index in indices)
+def _without_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
+    """CUDA too first finds the places where a mask is true, and waits for them."""
+    found: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype == torch.bool and index.is_cuda:
+            torch.cuda.synchronize()
+            found += [_on_card(places, index.device) for places in as_host(index).nonzero().unbind(1)]
+        else:
+            found.append(index)
+    return found
 
 
 def _is_unknown(tensor: Tensor) -> bool:
     """One byte a value is a mask or quantized weights, and a hollow card has no room for the second."""
     is_quantized = tensor.dtype in (torch.int8, torch.uint8)
-    return IS_HOLLOW and tensor.is_cuda and (tensor.is_floating_point() or is_quantized)
+    return Values.is_hollow and tensor.is_cuda and (tensor.is_floating_point() or is_quantized)
 
 
-def _as_host(tensor: Tensor) -> Tensor:
+def as_host(tensor: Tensor) -> Tensor:
     """The same memory."""
     if not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype)
@@ -125,13 +170,13 @@ def _as_host_input(leaf: Any) -> Any:
         return _CPU
     if not (isinstance(leaf, Tensor) and leaf.is_cuda):
         return leaf
-    return torch.zeros((), dtype=leaf.dtype).expand(leaf.shape) if _is_unknown(leaf) else _as_host(leaf)
+    return torch.zeros((), dtype=leaf.dtype).expand(leaf.shape) if _is_unknown(leaf) else as_host(leaf)
 
 
 def _on_card(values: Tensor, device: torch.device) -> Tensor:
     tensor = torch.empty(values.shape, dtype=values.dtype, device=device)
     if not _is_unknown(tensor):
-        _as_host(tensor).copy_(values)
+        as_host(tensor).copy_(values)
     return tensor
 
 
@@ -150,5 +195,5 @@ def _on_cpu(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return operation(args[0].float(), args[1].float(), args[2], torch.float32)
     if "layer_norm" in name:
-        args = tree_map_only(Tensor, Tensor.float, args)
+        args = _map(lambda value: value.float() if torch.is_tensor(value) else value, args)
     return operation(*args, **kwargs)
