@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Two processes with a thread each. A file stays in one, which has its Slurm sandbox. Bytecode speeds up each command.
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+STAND_IN := PYTHONDONTWRITEBYTECODE= tools/cuda-stand-in/run
 
-.PHONY: install demo test quick lint gpu
+.PHONY: install demo test quick lint gpu cuda cuda-quick
 
 install: $(INSTALLED)
 
@@ -28,9 +29,19 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	shellcheck -x retorta $(wildcard launcher/*/*.sh) .ci/run tools/slurm-sandbox tests/node/fetch-guest
+	shellcheck -x retorta $(wildcard launcher/*/*.sh) .ci/run tests/node/fetch-guest \
+		tools/slurm-sandbox tools/gpu-suite tools/pack-for-gpu tools/cuda-stand-in/run
 
-gpu: install
-	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no GPU")'
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python -m benchmarks.speed --gpu --steps 20
+# Not after `install`: a machine with a card may have no network.
+gpu:
+	tools/gpu-suite
+
+cuda: install
+	$(STAND_IN) -m pytest -m gpu --deselect tests/training/test_gpu_ranks.py
+	STAND_IN_GPUS=2 $(STAND_IN) -m pytest tests/training/test_gpu_ranks.py
+	$(STAND_IN) -m benchmarks.gpu_speed --sides retorta
+	$(STAND_IN) -m benchmarks.gpu_memory --layers 6
+
+cuda-quick: install
+	$(STAND_IN) -m pytest -m gpu tests/training -k "main_job or float64 or one_call or allocator"
+	$(STAND_IN) -m benchmarks.gpu_memory --layers 3 Qwen ^compiled ^teacher,

@@ -29,6 +29,7 @@ def commands(data: Path, work: Path) -> dict[str, list[object]]:
         "ranks": ["ranks"],
         "memory-measured": ["memory", "measured"],
         "memory-traced": ["memory", "traced"],
+        "cpu-steadiness": ["steadiness"],
     }
 
 

@@ -90,7 +90,11 @@ def _save_zeros(model: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
     header, size = {}, 0
     for name, weight in model.named_parameters():
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [size, size := size + weight.nbytes]}
+        header[name] = {
+            "dtype": "BF16",
+            "shape": list(weight.shape),
+            "data_offsets": [size, size := size + weight.nbytes],
+        }
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with (folder / "model.safetensors").open("wb") as file:

@@ -5,15 +5,18 @@ It takes a step for each line that it reads, and answers with a line of JSON.
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import resource
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 import torch
 
+from launcher.node import gpu_check
 from launcher.node.libraries import set_library_defaults
 
 ON_STAND_IN = "stand_in.values" in sys.modules
@@ -115,6 +118,13 @@ def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
 
     Meter.start_step, Meter.end_step = start_in_turn, end_and_answer
     run_here([*work.words, *settings, f"name={os.urandom(4).hex()}"])
+
+
+def checking_gpus_once() -> Any:
+    """For many jobs in one process. Each check starts another Python, which imports torch."""
+    read = gpu_check.read_gpus
+    once = functools.cache(lambda readings: read(readings, 1, 1, with_bitsandbytes=True))
+    return mock.patch.object(gpu_check, "read_gpus", lambda readings, *_, **__: once(readings))
 
 
 def run_here(words: list[str]) -> None:

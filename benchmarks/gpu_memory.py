@@ -8,7 +8,6 @@ Only the rows that contain every WORD are run. The exit status is 1 if a plan is
 
 import argparse
 import contextlib
-import functools
 import io
 import json
 import os
@@ -21,10 +20,9 @@ from unittest import mock
 import torch
 
 from benchmarks.blanks import SHAPES, save_blank, write_rows
-from benchmarks.contenders import ON_STAND_IN, run_here
+from benchmarks.contenders import ON_STAND_IN, checking_gpus_once, run_here
 from jobs.memory.readings import free_caches
 from jobs.training.meter import Meter
-from launcher.node import gpu_check
 
 MOST_HIGH, MOST_LOW = 0.05, 0.02
 MODELS = ("GPT-2", "SmolLM2-135M", "Qwen3-0.6B", "TinyLlama-1.1B", "T5 small", "BERT base")
@@ -39,8 +37,13 @@ METHODS = {
     "LoRA, 8-bit weights, checkpointing": [_LORA, "train.quantize=8bit", _RECOMPUTING],
     "LoRA, 4-bit weights, checkpointing": [_LORA, "train.quantize=4bit", _RECOMPUTING],
     "full, teacher": ["job=distill"],
+    "full, teacher, reverse KL": ["job=distill", "job.loss=reverse_kl"],
+    "full, teacher, JSD": ["job=distill", "job.loss=jsd"],
+    "full, teacher, MSE": ["job=distill", "job.loss=mse"],
     "full, compiled": ["train.compile=true"],
     "LoRA, compiled": [_LORA, "train.compile=true"],
+    "LoRA, 8-bit weights, compiled": [_LORA, "train.quantize=8bit", "train.compile=true"],
+    "LoRA, 4-bit weights, checkpointing, compiled": [_LORA, "train.quantize=4bit", _RECOMPUTING, "train.compile=true"],
     "full, teacher, compiled": ["job=distill", "train.compile=true"],
 }
 _EXAMPLES, _STEPS = 12, 2
@@ -65,13 +68,6 @@ def main() -> int:
                 errors.append(planned / peak - 1)
                 print(f"| {model} | {method} | {planned >> 20:,} | {peak >> 20:,} | {errors[-1]:+.1%} |", flush=True)
     return int(max(errors) > MOST_HIGH or min(errors) < -MOST_LOW)
-
-
-def checking_gpus_once() -> Any:
-    """Each check starts another Python, which imports torch."""
-    read = gpu_check.read_gpus
-    once = functools.cache(lambda readings: read(readings, 1, 1, with_bitsandbytes=True))
-    return mock.patch.object(gpu_check, "read_gpus", lambda readings, *_, **__: once(readings))
 
 
 def measure(model: str, settings: list[str], folder: Path, length: int, layers: int | None) -> tuple[int, int]:

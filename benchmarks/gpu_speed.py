@@ -78,7 +78,9 @@ def compare(name: str, case: Case, folder: Path, args: argparse.Namespace) -> bo
     assert model
     data = write_rows(folder / "train.jsonl", "causal", lengths_of(steps))
     write_rows(folder / "valid.jsonl", "causal", [MEAN_LENGTH])
-    work = Work(model, teacher, str(data), str(folder), "cuda", 1 if ON_STAND_IN else 8, EXAMPLES, steps, case.lora_rank)
+    work = Work(
+        model, teacher, str(data), str(folder), "cuda", 1 if ON_STAND_IN else 8, EXAMPLES, steps, case.lora_rank
+    )
     write_tokens(work, locate(model, "model"))
     sides, is_within = DISTILLING_SIDES if teacher else SIDES, True
     for side in args.sides or sides:

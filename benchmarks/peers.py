@@ -92,7 +92,7 @@ def run_peer(work: Work, turns: Turns, settings: list[str]) -> None:
 
 def _attend_over_whole_row(module: Any, *tensors: Any, scaling: float, **given: Any) -> tuple[torch.Tensor, None]:
     """torch's copy of the flash-attn kernel, which needs no network and no compiler to install."""
-    query, key, value = (tensor[0].transpose(0, 1).to(torch.bfloat16) for tensor in tensors[:3])
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(torch.bfloat16) for tensor in tensors[:3])
     spans = [given[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")]
     flash = torch.ops.aten._flash_attention_forward
     return flash(query, key, value, *spans, 0.0, True, False, scale=scaling)[0][None], None
@@ -112,10 +112,11 @@ def _train_fused(model: Any, teacher: Any, options: dict[str, Any], given: dict[
             starts = [row["completion_mask"].index(1) for row in rows]
             prompts = [torch.tensor(row["input_ids"][:start]) for row, start in zip(rows, starts, strict=True)]
             answers = [torch.tensor(row["input_ids"][start:]) for row, start in zip(rows, starts, strict=True)]
-            batch = {"num_items_in_batch": torch.tensor(sum(map(len, answers)))}
+            batch = {}
             for name, parts, side in (("prompt", prompts, "left"), ("completion", answers, "right")):
                 batch[f"{name}_ids"] = pad_sequence(parts, True, 0, side)
                 batch[f"{name}_mask"] = pad_sequence(list(map(torch.ones_like, parts)), True, 0, side)
+            batch["num_items_in_batch"] = torch.tensor(sum(map(len, answers)))
             return {name: tensor.to(model.device) for name, tensor in batch.items()}
 
     arguments = trl.DistillationConfig(beta=0, temperature=1, shuffle_dataset=False, **options)

@@ -19,6 +19,7 @@ KINDS = {
     "gpt2": ("gpt2", "causal", dict(n_embd=32, n_head=4, n_layer=2)),
     "gpt2-teacher": ("gpt2", "causal", dict(n_embd=48, n_head=4, n_layer=4, vocab_size=448)),
     "llama": ("llama", "causal", _DECODER | dict(attention_dropout=0.1)),
+    "llama-teacher": ("llama", "causal", _DECODER | dict(hidden_size=48, num_hidden_layers=3)),
     "capped": ("gemma2", "causal", _DECODER | dict(final_logit_softcapping=0.5)),
     "scaled": ("granite", "causal", _DECODER | dict(logits_scaling=4.0)),
     "multiplied": ("cohere", "causal", _DECODER | dict(logit_scale=0.25)),
@@ -90,6 +91,6 @@ class Shelf:
         path = self.folder / kind
         if not path.exists():
             make_model(kind).save_pretrained(path)
-            template = CHAT_TEMPLATE if kind == "llama" else None
+            template = CHAT_TEMPLATE if kind.startswith("llama") else None
             make_tokenizer(KINDS[kind][1], chat_template=template).save_pretrained(path)
         return path

@@ -17,8 +17,14 @@ class Pass:
     @property
     def stream(self) -> int:
         """What flows from layer to layer. It has the type of the embeddings, unless it comes out of a norm."""
-        is_normed = self.shape.family == "classifier" and self.on_gpu
-        return self.shape.hidden * (self.value if self.lora_rank and not is_normed else 4)
+        is_normed = self.shape.family == "classifier"
+        return self.features if is_normed else self.shape.hidden * (self.value if self.lora_rank else 4)
+
+    @property
+    def features(self) -> int:
+        """What comes out of a norm. That of a LayerNorm is fp32 under CUDA's autocast, whatever its weights are."""
+        is_fp32 = not self.lora_rank or (self.on_gpu and not self.shape.has_rms_norm)
+        return self.shape.hidden * (4 if is_fp32 else self.value)
 
     def layer(self, span: float) -> float:
         """`span` is how many tokens a token may attend to."""
@@ -50,8 +56,7 @@ class Pass:
     @property
     def _copies_for_each_reader(self) -> bool:
         """Autocast casts a norm's fp32 result anew for each linear layer."""
-        gives_fp32 = not self.lora_rank or (self.on_gpu and not self.shape.has_rms_norm)
-        return self.value == 2 and gives_fp32 and not self.is_compiled
+        return self.features > self.shape.hidden * self.value and not self.is_compiled
 
     @property
     def _mask(self) -> int:

@@ -14,7 +14,7 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
 # For each logit, the fp32 tensors that an eager loss and its gradient hold at once.
-_LOSS_BYTES = {"labels": 12, "kl": 28, "reverse_kl": 36, "jsd": 48, "mse": 24}
+_LOSS_BYTES = {"labels": 12, "kl": 28, "reverse_kl": 30, "jsd": 36, "mse": 20}
 _WORKSPACE_BYTES = {"cpu": 0, "cuda": 18 * 2**20}  # cuBLAS's, for the forward and the backward thread
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
@@ -211,7 +211,7 @@ def _head(work: Workload, method: Method, tokens: int) -> float:
         return value * rows * model.hidden * (is_cast or padded_vocabulary(rows, work.device, value) > rows)
 
     is_cast = value == 2 and not method.lora_rank and work.shards == 1
-    size = copy(shape, vocabulary, is_cast=is_cast) + targets * _pass(work, method).stream
+    size = copy(shape, vocabulary, is_cast=is_cast) + targets * _pass(work, method).features
     if teacher := work.teacher:
         size += copy(teacher, teacher.vocabulary, is_cast=False) + targets * teacher.hidden * value
     loss = work.loss if teacher else "labels"
@@ -243,7 +243,7 @@ def _activations(work: Workload, method: Method, tokens: int) -> _Activations:
     sources, answers = tokens * (1 - share), tokens * share
 
     layer, decoder_layer = sources * each.layer(span * (1 - share)), 0.0
-    ends = tokens * (each.ends() + lengths.target_share * each.stream)
+    ends = tokens * (each.ends() + lengths.target_share * each.features)
     if answers:
         of_answer, of_source = each.cross_attention(span * (1 - share))
         decoder_layer = answers * (each.layer(span * share) + of_answer) + sources * of_source

@@ -1,6 +1,7 @@
 """torch.compile, set up so that one compilation serves every layer of a kind and every length."""
 
 import functools
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -28,7 +29,9 @@ def set_up_compiler(cache: Path, cpus: int) -> None:
     torch._dynamo.config.specialize_float = True
     # The layers of all models begin in one function of transformers, and so share this allowance.
     torch._dynamo.config.recompile_limit = 32
-    warnings.filterwarnings("ignore", module="torch._inductor")  # advice to its own developers
+    # Advice to its own developers, and whole kernels with their tracebacks where the caller gives one line.
+    warnings.filterwarnings("ignore", module="torch._inductor")
+    logging.getLogger("torch._inductor").setLevel(logging.CRITICAL)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from jobs.models.locate import ModelFiles
 from jobs.models.network import Network
 from jobs.models.quantization import prepare_quantized_layers, quantization_config
 from jobs.parallel import ranks, sharding
-from launcher.api import Job, JobError
+from launcher.api import Job
 
 _CLASSES: dict[str, Any] = {
     "causal": transformers.AutoModelForCausalLM,
@@ -165,7 +165,11 @@ def _load(
             trust_remote_code=trust,
             ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
             use_kernels=False,  # unpinned code from the hub, whatever USE_HUB_KERNELS allows other jobs
-            **({} if files.is_quantized else {"quantization_config": quantization_config(quantize, dtype, files.family)}),
+            **(
+                {}
+                if files.is_quantized
+                else {"quantization_config": quantization_config(quantize, dtype, files.family)}
+            ),
         )
     prepare_quantized_layers(weights)
     return weights

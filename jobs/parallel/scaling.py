@@ -1,4 +1,4 @@
-"""Whether more GPUs would be faster, by a model of a step's arithmetic and of its gradients' way over PCIe. No torch."""
+"""Whether more GPUs would be faster, by a model of a step's arithmetic and of its traffic over PCIe. No torch."""
 
 import dataclasses
 

@@ -74,8 +74,8 @@ class Checkpoints:
 
     def save(self, position: Position) -> None:
         """The checkpoint may be on disk only after `wait`."""
-        started = time.monotonic()
         self.wait()
+        started = time.monotonic()
         self._refuse_unless_finite(position.step)
         tensors, numbers = self._gather_state()
         record = {"position": dataclasses.asdict(position), "updater": self._updater.settings(), "numbers": numbers}
@@ -83,7 +83,7 @@ class Checkpoints:
         self._best_steps[position.step] = position.best_step
         if ranks.anyone(not self._has_room_to_copy(tensors))[0]:
             write_checkpoint(folder, own, record)
-            self._announce(position.step)
+            self._announce(position.step, time.monotonic() - started, in_background=False)
         else:
             copies = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
             writer = ThreadPoolExecutor(1, "checkpoint")
@@ -103,7 +103,7 @@ class Checkpoints:
             (step, written), self._writing = self._writing, None
             written.result()
             return_freed_memory()
-            self._announce(step)
+            self._announce(step, self._pause_s, in_background=True)
 
     def pause_s(self, *, until_written: bool = False) -> float:
         """How long training is expected to stand still for a save."""
@@ -119,8 +119,8 @@ class Checkpoints:
         of_this_node = sum(tensor.nbytes for tensor in tensors.values()) / self._job.config.nodes
         return self._job.device != "cpu" and self._job.memory().free > _ROOM_FOR_A_COPY * of_this_node
 
-    def _announce(self, step: int) -> None:
-        self._job.event("checkpoint", f"step {step}", step=step)
+    def _announce(self, step: int, paused_s: float | None, *, in_background: bool) -> None:
+        self._job.event("checkpoint", f"step {step}", step=step, paused_s=paused_s, in_background=in_background)
         steps = self._steps() if ranks.own() == 0 else []
         self._remove(set(steps) - {*steps[-_KEPT:], *map(self._best_steps.get, steps[-_KEPT:])})
 

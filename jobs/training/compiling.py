@@ -1,8 +1,8 @@
 """Whether a run's steps are compiled: only if that repays its time, and a first step agrees with eager."""
 
 import dataclasses
-import time
 from collections.abc import Sequence
+from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from jobs.training.objective import MicroBatch, Objective, Share
 from jobs.training.shrinking import in_smaller_pieces
 from launcher.api import Job, Transient
 
+_AUTO_DEVICES = ("cuda",)  # a CPU's time goes into the products, which compiling leaves as they are
 # Compiling takes a minute or two, and saves a third of a step or more.
 _SHORTEST_REPAYING_S = 300
+_MOST_UNFINISHED = 2  # one may have been preempted
 _SAMPLED_VALUES = 4096  # of each gradient, so that no second copy of them all is needed
 # By bytes a value: how far loss and gradient may be from eager's. Rounding stays well below; a wrong kernel is near 1.
 _TOLERANCES = {4: (1e-3, 2e-2), 2: (2e-2, 0.25)}
@@ -32,50 +34,53 @@ class _Trial:
 
 def settle_compiling(job: Job, objective: Objective, first_step: Share, steps_left: int) -> None:
     """Set `objective.compiles`, alike on all ranks. Weights and gradients are left as they were."""
-    wanted = job.config.train.compile
-    if wanted is False or not steps_left or (wanted is None and (job.device == "cpu" or job.config.debug)):
+    wanted, is_auto = job.config.train.compile, job.config.train.compile is None
+    may_repay = objective.network.device.type in _AUTO_DEVICES and not job.config.debug
+    if not steps_left or not (may_repay if is_auto else wanted):
         return
-    started, before = time.monotonic(), ranks.from_first(lambda: job.recall("compile")) or {}
-    # Where a failure ended the attempt before, this one does not try again.
-    reason = before.get("failure")
-    if not reason:
+    started, before = perf_counter(), ranks.from_first(lambda: job.recall("compile")) or {}
+    if (unfinished := before.get("unfinished", 0)) == _MOST_UNFINISHED:
+        reason: str | None = f"{unfinished} attempts in a row ended while they compiled"
+    else:
         eager = _try_step(objective, first_step)
         seconds_left = max(ranks.gather(eager.seconds)) * steps_left
-        if not (wanted or before.get("compiles") or seconds_left >= _SHORTEST_REPAYING_S):
+        if is_auto and not before.get("compiles") and seconds_left < _SHORTEST_REPAYING_S:
             reason = f"about {seconds_left:.0f} s of steps would not repay compiling"
         else:
             job.log("compile", "compiling the layers and the loss")
+            # Noted in advance, for a compiler that crashes or takes all memory, and for another rank's failure.
+            ranks.from_first(lambda: job.remember("compile", before | {"unfinished": unfinished + 1}))
             reason = next(filter(None, ranks.gather(_compile(job, objective, first_step, eager))), None)
-        objective.compiles = not reason
-    job.remember("compile", {"compiles": objective.compiles})
+            job.remember("compile", {"compiles": not reason})
+    objective.compiles = not reason
     free_caches()
-    seconds = time.monotonic() - started
+    seconds = perf_counter() - started
     message = f"eager, as {reason}" if reason else f"compiled and checked against eager in {seconds:.0f} s"
     job.event("compile", message, compiled=objective.compiles, reason=reason, seconds=seconds)
 
 
 def _compile(job: Job, objective: Objective, share: Share, eager: _Trial) -> str | None:
     """Return why not, if it cannot be."""
-    set_up_compiler(job.cache_dir / "compiled", job.cpus)
     objective.compiles = True
     try:
+        set_up_compiler(job.cache_dir / "compiled", job.cpus)
         trial = _try_step(objective, share)
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have their own kinds
         reason = f"compiling failed ({_first_line(error)})"
-        if not objective.has_sharded_model:
-            return reason
-        job.remember("compile", {"failure": reason})
-        raise Transient(f"The sharded ranks start again without compiling, as {reason}.") from error
+        if objective.has_sharded_model:  # whose other ranks are still inside the pass
+            raise Transient(f"The sharded ranks must start again, as {reason}.") from error
+        return reason
     loss_limit, gradient_limit = _TOLERANCES[objective.network.dtype.itemsize]
     if not abs(trial.loss - eager.loss) <= loss_limit * abs(eager.loss):  # written so that NaN fails
         return f"a compiled step's loss was {trial.loss:.4g}, and an eager one's {eager.loss:.4g}"
-    if not (distance := (trial.gradient - eager.gradient).norm()) <= gradient_limit * eager.gradient.norm():
-        return f"a compiled step's gradient was {distance / eager.gradient.norm():.0%} from an eager one's"
+    distance, size = (trial.gradient - eager.gradient).norm(), eager.gradient.norm()
+    if not distance <= gradient_limit * size:
+        return f"a compiled step's gradient was {float(distance / size):.0%} from an eager one's"
     return None
 
 
 def _try_step(objective: Objective, share: Share) -> _Trial:
-    network, started = objective.network, time.monotonic()
+    network, started = objective.network, perf_counter()
     scale = torch.full((), _LOSS_SCALE, device=network.device)
 
     def backward(micro_batches: Sequence[MicroBatch]) -> Tensor:
@@ -90,7 +95,7 @@ def _try_step(objective: Objective, share: Share) -> _Trial:
         gradients = [own_part(p.grad).flatten() for p in network.model.parameters() if p.grad is not None]
         # An odd stride, or it would stay in one column.
         samples = [values[:: len(values) // _SAMPLED_VALUES | 1].float().cpu() for values in gradients]
-        return _Trial(loss, torch.cat([torch.zeros(0), *samples]), time.monotonic() - started)
+        return _Trial(loss, torch.cat([torch.zeros(0), *samples]), perf_counter() - started)
     finally:
         network.model.zero_grad()
 

@@ -42,7 +42,7 @@ class Updater:
         warn: Callable[[str], None],
         embeddings: Collection[nn.Parameter] = (),
     ) -> None:
-        """The state of `embeddings` keeps 32 bits: a block of it holds tokens that are common and others that are rare."""
+        """The state of `embeddings` keeps 32 bits: in 8, the rare tokens of a block would round to nothing."""
         self._embeddings = embeddings
         # Of a sharded weight the optimizer sees this rank's rows, as a plain tensor.
         self._shards = {whole: nn.Parameter(own_part(whole)) for whole in parameters if is_sharded(whole)}

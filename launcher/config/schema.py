@@ -51,7 +51,9 @@ class Train:
     eval_steps: int | None = setting(None, "Steps between validations.", at_least=1)
     samples: int = setting(3, "Answers to generate at the end.", at_least=0, affects_result=False)
     logging_steps: int | None = setting(None, "Steps between log lines.", at_least=1, affects_result=False)
-    save_steps: int | None = setting(None, "Most steps between checkpoints; `auto` keeps saving to 2% of the time.", at_least=1, affects_result=False)
+    save_steps: int | None = setting(
+        None, "Most steps between checkpoints; `auto` keeps saving to 2% of the time.", at_least=1, affects_result=False
+    )
     micro_batch: int | None = setting(
         None,
         "Most examples in one forward pass; `auto` tunes it on the node.",

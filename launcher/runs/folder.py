@@ -14,7 +14,7 @@ from launcher.config.schema import Config
 from launcher.config.stored import load_yaml
 from launcher.errors import RequestError, suggest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Outcome = Literal["completed", "failed", "cancelled", "retried", "requeued", "interrupted"]
 Fault = Literal[

@@ -158,3 +158,19 @@ def test_submission_and_supervisor_load_no_torch(retorta, models):
     imports += retorta.call(sys.executable, "-c", "import launcher.runtime.supervisor").stderr
     assert "launcher.runtime.supervisor" in imports
     assert not {"torch", "transformers", "numpy"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+
+
+@pytest.mark.parametrize(("chosen", "found"), [(None, ["NO", False]), ("YES", ["YES", True])])
+def test_no_library_can_fetch_kernels_from_the_hub_unless_the_user_allows_it(retorta, chosen, found):
+    retorta.add_job(
+        code="""
+        import importlib.util, os
+        seen = [os.environ.get("USE_HUB_KERNELS"), bool(importlib.util.find_spec("kernels"))]
+        def run(job):
+            job.report(seen=seen)
+        """
+    )
+    retorta.environment.pop("USE_HUB_KERNELS", None)
+    retorta.environment |= {"USE_HUB_KERNELS": chosen} if chosen else {}
+    retorta("job=count", "device=cpu", "name=a")
+    assert retorta.status("a")["metrics"]["seen"] == found

@@ -33,13 +33,15 @@ def record(folder):
 
     slow_disk = retorta.write(".state/slow-progress", "2")
     retorta.environment |= {"MISHAPS": str(slow_disk.parent), "PYTHONPATH": f"{ROOT}/tests/recovery/mishaps:{ROOT}"}
-    process = retorta.start(*WORDS.split(), "name=interrupted")
-    wait_until(lambda: len(retorta.events("interrupted", "step")) >= 3)
-    process.send_signal(signal.SIGINT)
-    process.wait()
+    for name, layout in (("interrupted", ()), ("sharded", ("ranks=2", "train.parallel=fsdp"))):
+        process = retorta.start(*WORDS.split(), *layout, f"name={name}")
+        wait_until(lambda name=name: len(retorta.events(name, "step")) >= 3)
+        process.send_signal(signal.SIGINT)
+        process.wait()
+    (folder / "runs/sharded/checkpoints").rename(folder / "sharded")
 
     # Frozen code is left out for its size, so the test resumes with today's.
-    for pattern in (".state", "runs/.retorta-cache", "runs/*/code", "runs/finished/checkpoints"):
+    for pattern in (".state", "runs/sharded", "runs/.retorta-cache", "runs/*/code", "runs/finished/checkpoints"):
         for path in list(folder.glob(pattern)):
             shutil.rmtree(path)
     for path in text_files(folder / "runs"):

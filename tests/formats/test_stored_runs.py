@@ -30,8 +30,14 @@ def test_a_finished_run_opens(retorta):
     assert "It was asked to stop." in (retorta.folder / "both.html").read_text(encoding="utf-8")
 
 
-def test_an_interrupted_run_goes_on_to_the_finished_ones_weights(retorta):
-    stopped_at = retorta.status("interrupted")["step"]
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_an_interrupted_run_goes_on_to_the_finished_ones_weights(retorta, is_sharded):
+    checkpoints = retorta.folder / "runs/interrupted/checkpoints"
+    if is_sharded:
+        shutil.rmtree(checkpoints)
+        (retorta.folder / "sharded").rename(checkpoints)
+    stopped_at = int(max(checkpoints.iterdir()).name.removeprefix("step-"))
+    assert is_sharded or retorta.status("interrupted")["step"] == stopped_at
     retorta("resume", "interrupted", "--refreeze")
     assert [event["step"] for event in retorta.events("interrupted", "resumed")] == [stopped_at]
     resumed, finished = map(load_file, retorta.folder.glob("runs/*/model/model.safetensors"))

@@ -1,6 +1,7 @@
 """`plan`, and what submission makes of it, as a user meets them."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -206,3 +207,12 @@ def test_a_refusal_names_the_gpus_or_the_sharding_that_would_do(retorta, words, 
 def test_what_cannot_be_sharded_is_refused_before_the_queue(retorta, method):
     words = *CARBONO, model(retorta, LLAMA_1B, complete=True), "gpus=2", "train.parallel=fsdp", method
     assert f"{method} packs values" in retorta.refuses(*words, "--dry-run")
+
+
+def test_it_tells_from_which_batch_more_gpus_are_faster(retorta):
+    words = "plan", *CARBONO, "partition=etileno", model(retorta, LLAMA_1B)
+    advice = r"2 GPUs over PCIe would not be faster than one.*from train.batch_size=(\d+)"
+    (enough,) = {int(re.search(advice, retorta(*words, gpus).stdout)[1]) for gpus in ("gpus=1", "gpus=2")}
+    assert "PCIe" in retorta(*words, "gpus=2", f"train.batch_size={enough // 2}").stdout
+    assert "PCIe" not in retorta(*words, "gpus=2", f"train.batch_size={enough}").stdout
+    assert "PCIe" not in retorta(*words, "gpus=2", "train.lora_rank=16").stdout  # whose gradients are few

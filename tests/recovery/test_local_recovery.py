@@ -102,6 +102,12 @@ def test_long_work_on_one_rank_is_no_hang(retorta, work):
     assert attempts(retorta, "outcome") == ["completed"]
 
 
+def test_a_rank_that_may_spin_is_a_hang_before_its_first_step_too(retorta):
+    retorta.add_job(code="def run(job):\n    job.may_spin()\n    while True: pass\n")
+    retorta(*OWN, "recovery.hang_after=3s", "recovery.retries=1", expect=1)
+    assert attempts(retorta, "fault") == ["hang"]
+
+
 def test_a_rank_that_spins_between_steps_is_a_hang(retorta):
     retorta.add_job(code="def run(job):\n    job.progress(1, 2)\n    while True: ...\n")
     retorta(*OWN, "recovery.hang_after=3s", "recovery.retries=1", expect=1)

@@ -3,6 +3,7 @@ import logging
 import pytest
 
 import tiny
+from benchmarks.contenders import checking_gpus_once
 from launcher.checking.checker import locate
 from launcher.checking.request import make_request
 from launcher.config.compose import compose
@@ -12,6 +13,12 @@ from launcher.runtime.job import Job
 from launcher.submission.freeze import Freezer, update
 from ranked import run_ranks
 from support import write_jsonl
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _gpus_are_checked_once():
+    with checking_gpus_once():
+        yield
 
 
 @pytest.fixture

@@ -1,64 +1,98 @@
-"""The CUDA path. `make gpu` runs these and the benchmark, with no download and no Slurm."""
+"""Jobs on a GPU, with no download and no Slurm."""
 
 import pytest
 import torch
 
 import tiny
-from jobs.models.network import Network
-from jobs.training.batches import MicroBatchLimit
-from jobs.training.objective import Objective
-from jobs.training.optimizer import Updater
-from launcher.api import Train
+from gpus import NEEDS_CUDA, losses
 from support import events_of
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
-]
+pytestmark = NEEDS_CUDA
+
+TOLERANCES = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 1e-2}
+SHORT = ("train.dropout=0", "train.max_steps=3", "train.logging_steps=1", "data.valid_max=4")
 
 
-def losses(run):
-    return [event["loss"] for event in events_of(run, "step")]
+def distilling(kind):
+    """A new classifier's head would be drawn by the device's own generator, so that student is cut from its teacher."""
+    student = "job.student_layers=2" if kind == "bert" else f"job.student={{{kind}}}"
+    return "job=distill", f"job.teacher={{{kind}-teacher}}", student, *SHORT
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 3e-2)])
-@pytest.mark.parametrize("kind", ["gpt2", "t5", "bert"])
-def test_distillation_follows_the_cpus_curve(train, kind, precision, tolerance):
-    words = "job=distill", f"job.teacher={{{kind}-teacher}}", f"job.student={{{kind}}}", "train.dropout=0"
-    on_gpu = train(*words, "device=cuda", f"train.precision={precision}")
-    assert events_of(on_gpu, "model")[0]["packed"]
-    # A classifier's new head is drawn by the device's own generator.
-    assert losses(on_gpu) == pytest.approx(losses(train(*words)), rel=0.2 if kind == "bert" else tolerance)
+def test_the_main_job_completes_with_no_network(retorta, models):
+    retorta.environment |= {"HF_HUB_OFFLINE": "1"}
+    retorta.environment.pop("USE_HUB_KERNELS", None)
+    words = f"job.teacher={models['llama-teacher']}", f"job.student={models['llama']}", "train.max_steps=8"
+    retorta("job=distill", *words, "device=cuda", "train.lr=3e-3", "train.samples=1", "data.valid_max=4", "name=a")
+    metrics = retorta.status("a")["metrics"]
+    assert metrics["valid_loss"] < metrics["valid_loss_before"]
+    assert retorta.events("a", "model")[0]["packed"]
+    assert "would not repay" in retorta.events("a", "compile")[0]["reason"]
+    assert not retorta.events("a", "warning")
+    assert "Warning" not in retorta("logs", "a").stdout
 
 
 @pytest.mark.parametrize(
-    "method",
-    ["train.precision=fp16", "train.optimizer=adamw_8bit", "train.compile=true", "train.gradient_checkpointing=true",
-     "train.lora_rank=4 train.quantize=4bit", "train.lora_rank=4 train.quantize=8bit", "refit.mode=always"],
+    ("kind", "precision"),
+    [(kind, precision) for kind in ("gpt2", "llama", "t5", "bert") for precision in TOLERANCES
+     if (kind, precision) != ("t5", "fp16")],
 )  # fmt: skip
-def test_each_method_learns_through_a_stop(train, method):
-    words = (
-        "job=finetune",
-        "job.model={llama}",
-        "device=cuda",
-        "train.max_steps=20",
-        "train.samples=1",
-        *method.split(),
-    )
-    train(*words, stop_at=10)
-    before, after = (event["loss"] for event in events_of(train(*words), "eval"))
-    assert after < before
+def test_distillation_follows_the_cpus_curve(train, kind, precision):
+    on_gpu = train(*distilling(kind), "device=cuda", f"train.precision={precision}")
+    assert events_of(on_gpu, "model")[0]["packed"]
+    assert len(losses(on_gpu)) == 3
+    assert losses(on_gpu) == pytest.approx(losses(train(*distilling(kind))), rel=TOLERANCES[precision])
 
 
-def test_nothing_in_a_step_waits_for_the_gpu():
-    network = Network(tiny.make_model("llama").cuda(), "causal", torch.bfloat16, 64)
-    objective = Objective(network, MicroBatchLimit(50))
-    updater = Updater(list(network.model.train().parameters()), Train(optimizer="adamw"), torch.bfloat16, print)
-    examples = [network.example(20 + seed, seed) for seed in range(4)]
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        loss = objective.backward(objective.prepare(examples, range(4)), updater.loss_scale())
-        updater.update(1e-3)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert loss.isfinite()
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [("llama", "train.lora_rank=4"), ("llama", "train.quantize=8bit train.lora_rank=4 train.precision=fp16"),
+     ("gpt2", "train.quantize=8bit train.lora_rank=4"), ("t5", "train.quantize=4bit train.lora_rank=4"),
+     ("llama", "train.quantize=4bit train.lora_rank=4 train.gradient_checkpointing=true"),
+     ("bert", "job.teacher_quantize=8bit train.lora_rank=4"), ("gpt2", "train.optimizer=adamw_8bit"),
+     ("llama", "refit.mode=always refit.new_tokens=37")],
+)  # fmt: skip
+def test_each_method_follows_the_cpus_curve_through_a_stop(train, caplog, monkeypatch, kind, method):
+    monkeypatch.setattr("jobs.training.samples._NEW_TOKENS", 4)
+    words = *distilling(kind), *method.split(), "train.samples=1"
+    train(*words, "device=cuda", stop_at=2)
+    on_gpu, on_cpu = train(*words, "device=cuda"), train(*words)
+    assert events_of(on_gpu, "model")[0]["packed"]
+    assert losses(on_gpu) == pytest.approx(losses(on_cpu), rel=TOLERANCES["bf16"])
+    assert not events_of(on_gpu, "warning")
+    assert not [record for record in caplog.records if record.name.startswith("bitsandbytes")]
+
+
+def test_a_padded_vocabulary_is_saved_at_its_true_size(train):
+    from safetensors.torch import load_file
+
+    run = train("job=finetune", "job.model={gpt2}", *SHORT, "device=cuda", "refit.mode=always", "refit.new_tokens=37")
+    assert load_file(run / "model/model.safetensors")["transformer.wte.weight"].shape == (437, 32)
+
+
+def test_a_checkpoint_holds_up_no_step_while_it_is_written(train):
+    run = train("job=finetune", "job.model={gpt2}", *SHORT, "device=cuda", "train.save_steps=1")
+    assert [(event["step"], event["in_background"]) for event in events_of(run, "checkpoint")] == [
+        (step, True) for step in (1, 2, 3)
+    ]
+
+
+def test_8_bit_weights_keep_no_activations_under_gradient_checkpointing(tmp_path):
+    import transformers
+
+    from jobs.models.quantization import prepare_quantized_layers, quantization_config
+
+    def kept_bytes(quantize):
+        config = quantization_config(quantize, torch.bfloat16, "causal")
+        load = transformers.AutoModel.from_pretrained
+        model = load(tmp_path, dtype=torch.bfloat16, device_map={"": "cuda"}, quantization_config=config).train()
+        prepare_quantized_layers(model.requires_grad_(False))
+        model.activation_checkpointing_enable({"use_reentrant": False})
+        inputs = torch.ones(8, 64, 32, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        model(inputs_embeds=inputs, use_cache=False)  # for cuBLAS's workspace
+        before = torch.cuda.memory_allocated()
+        _output = model(inputs_embeds=inputs, use_cache=False)
+        return torch.cuda.memory_allocated() - before
+
+    tiny.make_model("llama").save_pretrained(tmp_path)
+    assert 0 < kept_bytes("8bit") <= kept_bytes("none")

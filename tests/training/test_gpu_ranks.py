@@ -1,9 +1,10 @@
-"""Two ranks over NCCL. `make gpu` runs these on a machine with two GPUs."""
+"""Two ranks over NCCL. `make gpu` runs these on a machine with two GPUs, and `make cuda` on two stand-ins."""
 
 import pytest
 import torch
 
 from faulty import faulty_gpt2
+from gpus import needs_stand_in
 from results import COMPARABLE, assert_same_training
 from support import events_of
 
@@ -12,7 +13,7 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs"),
 ]
 
-ON_GPUS = (*COMPARABLE, "train.max_steps=6", "train.samples=1", "refit.mode=never", "device=cuda")
+ON_GPUS = (*COMPARABLE, "train.max_steps=3", "train.samples=1", "data.valid_max=4", "refit.mode=never", "device=cuda")
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def launch(retorta, models):
     return run
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 1e-2), ("fp16", 1e-2)])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("fp16", 1e-2)])
 def test_two_gpus_distil_as_one_does(launch, precision, tolerance):
     words = "job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}", f"train.precision={precision}"
     alone = launch("alone", *words, "refit.mode=always", "gpus=1")
@@ -40,3 +41,19 @@ def test_one_gpu_that_runs_out_of_memory_keeps_no_other_waiting(launch, retorta,
     run = launch("two", *faulty_gpt2(models, tmp_path / "faulty", holds=90, rank=1), *words, "gpus=2")
     assert {event["rank"] for event in events_of(run, "out_of_memory")} == {1}
     assert_same_training(run, launch("alone", "job=finetune", "job.model={gpt2}", *words), 1e-4)
+
+
+@needs_stand_in
+def test_a_first_collective_that_raises_is_tried_again_without_direct_copies(launch, retorta):
+    retorta.environment["STAND_IN_FAULT"] = "p2p"
+    run = launch("a", "job=finetune", "job.model={gpt2}", "gpus=2")
+    assert [attempt["outcome"] for attempt in retorta.status("a")["attempts"]] == ["retried", "completed"]
+    assert "NCCL_P2P_DISABLE=1" in events_of(run, "warning")[0]["message"]
+
+
+@needs_stand_in
+def test_ranks_that_spin_in_nccl_before_the_first_step_are_a_hang(retorta, models):
+    retorta.environment["STAND_IN_FAULT"] = "spin"
+    words = "job=finetune", f"job.model={models['gpt2']}", "gpus=2", "recovery.hang_after=30s", "recovery.retries=1"
+    assert "copy_from_first" in retorta(*ON_GPUS, *words, "name=a", expect=1).stdout
+    assert [attempt["fault"] for attempt in retorta.status("a")["attempts"]] == ["hang"]

@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jobs.models.packing import make_spans
 from jobs.models.precision import choose_precision
 from jobs.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
-from jobs.training.cadence import plan_cadence
+from jobs.training.cadence import plan_cadence, should_save
 from jobs.training.meter import advise
 from jobs.training.optimizer import Updater, lr_factor, total_norm
 from launcher.api import Train
@@ -68,6 +69,42 @@ def test_updates_equal_plain_clipping_and_optimizers_and_skip_what_is_not_finite
             optimizer.step()
         optimizer.zero_grad()
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_8_bit_adam_keeps_the_state_of_embeddings_in_32_bits():
+    table, matrix = (torch.nn.Parameter(torch.ones(64, 64)) for _ in range(2))
+    updater = Updater([table, matrix], Train(optimizer="adamw_8bit"), torch.float32, print, [table])
+    (table + matrix).sum().backward()
+    updater.update(0.1)
+    assert [state["state1"].dtype for state in updater.states()] == [torch.float32, torch.uint8]
+
+
+@given(st.lists(st.integers(1, 70), min_size=1, max_size=20))
+def test_a_grid_holds_each_example_whole_in_one_row(lengths):
+    grid = make_spans(lengths, torch.from_numpy, with_grid=True).grid
+    rows, width = grid.examples.shape
+    assert grid.tokens[grid.cells].tolist() == list(range(sum(lengths)))
+    assert (grid.examples >= 0).sum() == sum(lengths)
+    for example, cells in enumerate(grid.cells.split(lengths)):
+        assert grid.examples[cells[0] // width, cells % width].tolist() == [example] * len(cells)
+        assert cells.diff().eq(1).all()
+    assert rows <= 2 * sum(lengths) / width + 2
+
+
+@given(st.floats(0.05, 20), st.floats(0.01, 70), st.integers(10, 500))
+def test_saving_takes_a_fiftieth_of_a_run_at_most(step_s, pause_s, save_steps):
+    unsaved_s, longest_unsaved_s, saves = 0, 0, 0
+    for step in range(1, 2001):
+        unsaved_s += step_s
+        longest_unsaved_s = max(longest_unsaved_s, unsaved_s)
+        if should_save(Train(), is_its_step=step % save_steps == 0, unsaved_s=unsaved_s, pause_s=lambda: pause_s):
+            unsaved_s, saves = 0, saves + 1
+    assert saves * pause_s <= 0.0201 * 2000 * step_s
+    assert longest_unsaved_s <= max(600, 50 * pause_s) + 2 * step_s
+
+
+def test_the_steps_that_a_user_sets_are_saved_whatever_that_takes():
+    assert should_save(Train(save_steps=5), is_its_step=True, unsaved_s=1, pause_s=lambda: 100)
 
 
 def test_the_norm_of_a_large_gradient_is_accurate():

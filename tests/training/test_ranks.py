@@ -16,6 +16,7 @@ from torch.distributed import DistError
 
 import tiny
 from jobs.parallel import joining, ranks
+from jobs.parallel.gradients import Replicas
 from jobs.training.batches import deal
 from launcher.errors import Transient
 from ranked import on_ranks
@@ -32,6 +33,8 @@ JOBS = {
     "classifier": ("job=finetune", "job.model={bert}", "train.samples=1"),
     "padded, recomputed": ("job=finetune", "job.model={windowed}", "train.gradient_checkpointing=true"),
     "a rank without examples": (*GPT2, "train.batch_size=1"),
+    "untied tables, a rank without examples": ("job=finetune", "job.model={llama}", "train.batch_size=1"),
+    "hastened new rows": ("job=finetune", "job.model={t5}", *GROWING),
     "LoRA with growth, a rank without examples": (*LORA, *GROWING, "train.batch_size=1", "refit.every_samples=2"),
     "refit judged by the model": (*GPT2, "refit.mode=auto"),
     "teacher, cached": (*DISTILL, "train.batch_size=24", "train.samples=1"),
@@ -109,16 +112,17 @@ def test_sharded_layers_in_16_bits_follow_one_ranks_curve(train, words):
 
 @slow
 @pytest.mark.parametrize(
-    ("words", "parallel"),
-    [((*LORA, *GROWING), "ddp"), ((*DISTILL, "train.batch_size=24"), "fsdp")],
+    ("words", "parallel", "count"),
+    # Three, since the order of a sum matters only from there on.
+    [((*LORA, *GROWING), "ddp", 3), ((*DISTILL, "train.batch_size=24"), "fsdp", 2)],
     ids=["ddp", "fsdp"],
 )
-def test_a_stop_that_one_rank_sees_changes_nothing(train, words, parallel):
+def test_a_stop_that_one_rank_sees_changes_nothing(train, words, parallel, count):
     words = *words, f"train.parallel={parallel}"
-    train(*words, ranks=2, stop_at=3)
-    resumed = train(*words, ranks=2)
+    train(*words, ranks=count, stop_at=3)
+    resumed = train(*words, ranks=count)
     assert [event["step"] for event in events_of(resumed, "resumed")] == [3]
-    assert_same_bits(resumed, train(*words, "name=undisturbed", ranks=2))
+    assert_same_bits(resumed, train(*words, "name=undisturbed", ranks=count))
 
 
 @slow
@@ -216,6 +220,31 @@ def _add_up_in_small_buckets(rank):
 def test_tensors_of_any_size_add_up_and_ranks_listen_on_loopback_only():
     sums = [[3 * index + 30] for index in range(6)]
     assert on_ranks(3, _add_up_in_small_buckets) == [(sums, {"127.0.0.1"})] * 3
+
+
+def _exchange_gradients(rank):
+    """Three layers of 16 MiB, which is more than two of DDP's buckets, and a weight that nothing uses."""
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(3)))
+    unused, story, all_reduce = torch.nn.Parameter(torch.ones(1)), [], torch.distributed.all_reduce
+
+    def note_bucket(tensor, *options, async_op=False):
+        story.extend(["bucket"] * async_op)
+        return all_reduce(tensor, *options, async_op=async_op)
+
+    with joining.joined(_job_of(rank)):
+        replicas = Replicas([unused, *layers.parameters()])
+        torch.distributed.all_reduce = note_bucket
+        layers[0].weight.register_hook(lambda _: story.append("first layer"))
+        layers(torch.ones(2048)).sum().backward()
+        torch.autograd.backward([layers(torch.ones(2048)).sum(), *replicas.begin()])
+        return story, replicas.finish(rank.number == 1), unused.grad
+
+
+@slow
+def test_gradients_travel_during_the_last_backward_pass_and_only_then():
+    for story, has_failed, unused_gradient in on_ranks(2, _exchange_gradients):
+        assert story[:4] == ["first layer", "bucket", "first layer", "bucket"]
+        assert (has_failed, unused_gradient) == (True, None)
 
 
 def _join(rank, absence):

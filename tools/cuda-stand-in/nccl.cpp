@@ -15,6 +15,12 @@ enum { SUCCESS = 0, SYSTEM_ERROR = 2, INVALID_ARGUMENT = 4 };
 enum { FLOAT32 = 7, FLOAT64 = 8, SUM = 0 };
 constexpr size_t WIDTHS[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};  // by ncclDataType_t
 
+// STAND_IN_FAULT plays two faults of real nodes.
+bool has_fault(const char* name) {
+    const char* fault = getenv("STAND_IN_FAULT");
+    return fault && !strcmp(fault, name);
+}
+
 struct UniqueId {
     char path[128];
 };
@@ -87,6 +93,7 @@ int ncclCommInitRankConfig(Communicator** made, int size, UniqueId id, int rank)
 }
 
 int ncclAllReduce(void* own, void* result, size_t count, int type, int operation, Communicator* ranks) {
+    if (has_fault("p2p") && !getenv("NCCL_P2P_DISABLE")) return SYSTEM_ERROR;
     return ranks->reduce(own, count, result, 0, count, type, operation);
 }
 
@@ -102,6 +109,7 @@ int ncclAllGather(void* own, char* result, size_t count, int type, Communicator*
 }
 
 int ncclBroadcast(void* own, void* result, size_t count, int type, int root, Communicator* ranks) {
+    while (has_fault("spin")) continue;
     size_t bytes = count * WIDTHS[type];
     return ranks->exchange(own, bytes, [&] { memcpy(result, ranks->slot(root), bytes); });
 }

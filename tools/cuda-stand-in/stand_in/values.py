@@ -83,7 +83,9 @@ class Values(TorchDispatchMode):
         if name == "_local_scalar_dense":
             return compute()
         written = leaves(_mutated(operation, args, kwargs) if operation._schema.is_mutable else result)
-        if all(_is_unknown(tensor) for tensor in written if isinstance(tensor, Tensor)):
+        # The seeds of attention and the masks of dropout are whole numbers, but only ever applied to others.
+        needed = written[:1] if "attention" in name or "dropout" in name else written
+        if all(_is_unknown(tensor) for tensor in needed if isinstance(tensor, Tensor)):
             return result
         values = compute()
         if not operation._schema.is_mutable:
