@@ -36,7 +36,7 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
     """torch's errors are known by their names and words, since the launcher does not import it."""
     text = str(error)
     # On a MIG instance, the allocator fails an assertion as it asks NVML who holds the memory that it lacks.
-    is_migs = "NVML_SUCCESS == r INTERNAL ASSERT FAILED" in text and "CUDACachingAllocator" in text
+    is_migs = text.startswith("NVML_SUCCESS ==") and "CUDACachingAllocator" in text
     is_named = any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__)
     is_said = "CUDA error: out of memory" in text or "CUBLAS_STATUS_ALLOC_FAILED" in text
     return isinstance(error, RuntimeError) and (is_named or is_said or is_migs)

@@ -14,7 +14,7 @@ CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
 # For each logit, the fp32 tensors that an eager loss and its gradient hold at once.
-_LOSS_BYTES = {"labels": 12, "kl": 28, "reverse_kl": 30, "jsd": 36, "mse": 20}
+_LOSS_BYTES = {"labels": 12, "kl": 29, "reverse_kl": 29, "jsd": 37, "mse": 20}
 _WORKSPACE_BYTES = {"cpu": 0, "cuda": 18 * 2**20}  # cuBLAS's, for the forward and the backward thread
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
@@ -88,6 +88,8 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     if method.lora_rank and work.new_tokens:
         first_gradients = shape.tables * table * value
         gradients += first_gradients
+    is_first_too = shape.is_tied and shape.family != "classifier"
+    last_gradients = 4 * embeddings * (is_full and not is_first_too)
     # On the CPU, under DDP and between micro-batches, all gradients exist. Else they are made as the activations go.
     accumulates = work.device == "cpu" or tokens < work.step_tokens or (work.ranks > 1 and work.shards == 1)
     before_head, after_head = (gradients, gradients) if accumulates else (0, first_gradients)
@@ -96,11 +98,13 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     kept = activations.inputs + activations.ends if recomputes else activations.layers + activations.ends + casts
     rebuilt = activations.temporaries + (activations.largest_layer + layer_casts) * recomputes
     last_layer = activations.largest_layer + activations.temporaries + 2 * activations.stream
+    # It lasts for the forward pass. On a GPU only GPT-2's layers, which are no `Linear`, are left to autocast.
+    has_autocast_cache = work.device == "cpu" or (shape.has_fused_qkv and not shape.has_rms_norm)
     moments = (
-        before_head + kept + casts * recomputes + activations.temporaries,  # autocast's cache lasts for the pass
+        before_head + kept + casts * (recomputes and has_autocast_cache) + activations.temporaries,
         after_head + kept + logits,
         after_head + kept + max(rebuilt, activations.last_norm),
-        gradients + last_layer + layer_casts * (1 if accumulates else -1),
+        gradients + last_layer + (layer_casts if accumulates else -layer_casts - last_gradients),
         gradients + update_bytes(table if is_full else 0, method.optimizer, work.device),
     )
     parts = {

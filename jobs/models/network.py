@@ -16,6 +16,7 @@ from jobs.models.batch import Batch, PackingStyle, collate
 from jobs.models.compiler import compiled
 from jobs.models.head import Head, find_head
 from jobs.models.layers import fuse_activations, layer_stacks
+from jobs.models.linear import multiply_into_fp32
 from jobs.models.locate import Family
 from jobs.models.lookup import add_gradients_in_place
 from jobs.models.packing import add_packing_hooks
@@ -40,6 +41,7 @@ class Network:
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
                 module.warn_if_padding_and_no_attention_mask = lambda *_: None
         add_gradients_in_place(model)
+        multiply_into_fp32(self._layers)
         has_bias = add_packing_hooks(model, is_classifier=family == "classifier")
         flash_dtype = dtype if has_flash_attention(self.device, dtype) else None
         self._style = PackingStyle(flash_dtype, with_grid=has_bias and self.device.type == "cuda")

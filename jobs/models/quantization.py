@@ -1,6 +1,7 @@
 """Frozen weights in 8 or 4 bits, through bitsandbytes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,9 +40,21 @@ def prepare_quantized_layers(model: nn.Module) -> None:
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
             layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
-            layer.register_forward_pre_hook(lambda _layer, inputs: _autocast(*inputs))  # it answers in their type
+            layer.__class__ = _with_forward(type(layer), _forward_in_4_bits)
         if getattr(getattr(layer, "weight", None), "SCB", None) is not None:
-            layer.forward = functools.partial(_forward_in_8_bits, layer)
+            layer.__class__ = _with_forward(type(layer), _forward_in_8_bits)
+
+
+@functools.cache
+def _with_forward(kind: type, forward: Callable[[Any, Tensor], Tensor]) -> type:
+    """A class, since a `forward` of each layer's own would be compiled for each layer."""
+    return type(kind.__name__, (kind,), {"forward": forward, "forward_as_it_was": kind.forward})  # type: ignore[attr-defined]
+
+
+def _forward_in_4_bits(layer: Any, inputs: Tensor) -> Tensor:
+    """bitsandbytes answers in the type of the inputs, which after a LayerNorm is fp32."""
+    output: Tensor = layer.forward_as_it_was(_autocast(inputs))
+    return output
 
 
 def _forward_in_8_bits(layer: Any, inputs: Tensor) -> Tensor:

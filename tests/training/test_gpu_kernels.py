@@ -159,12 +159,16 @@ def test_nothing_in_a_step_waits_for_the_gpu(kind):
     assert loss.isfinite()
 
 
-def test_new_lengths_compile_nothing():
+def test_one_compilation_serves_all_layers_and_lengths():
+    from torch._dynamo.utils import counters
+
     torch.compiler.reset()
-    objective = objective_of("llama", num_hidden_layers=1, vocab_size=403)
+    counters.clear()
+    objective = objective_of("llama", num_hidden_layers=3, vocab_size=403)
     objective.network.model.train()
     objective.compiles = True
     take_step(objective, [16, 16])
+    assert counters["stats"]["unique_graphs"] == 2  # a layer, and the loss
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in ([2], [32], [5, 9, 1], [60] * 100):
             take_step(objective, lengths)
