@@ -228,7 +228,7 @@ def _estimate(
     whole = max(loaded, work.teacher.parameters * work.value_bytes if work.teacher else 0) if work.shards > 1 else 0
     if place.device == "cuda":
         # Files of weights and checkpoints are mapped while they load, once for all ranks. The result is gathered whole.
-        host = local_ranks * _CUDA_HOST_BYTES + max(stored + whole, checkpoint, result)
+        host: float = local_ranks * _CUDA_HOST_BYTES + max(stored + whole, checkpoint, result)
     else:
         loading = local_ranks * (step.parts["weights"] + step.parts["teacher"]) + stored + whole
         host = local_ranks * fit.runtime + max(local_ranks * step.peak / (1 - train.memory_reserve), loading)

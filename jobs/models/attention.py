@@ -49,7 +49,9 @@ def attend(
     if bias is not None and queries.grid:
         return _attend_in_grid(query, key, value, bias, queries.grid, dropout, scaling), None
     if bias is None and packing.flash_dtype and _suits_flash(query.shape[-1], value.shape[-1], dropout):
-        query, key, value = (tensor.squeeze(0).transpose(0, 1).to(packing.flash_dtype) for tensor in (query, key, value))
+        query, key, value = (
+            tensor.squeeze(0).transpose(0, 1).to(packing.flash_dtype) for tensor in (query, key, value)
+        )
         # The public `varlen_attn` has no dropout, and another signature in each release. This one keeps its own.
         spans = queries.edges, keys.edges, queries.longest, keys.longest
         flash = torch.ops.aten._flash_attention_forward

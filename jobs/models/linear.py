@@ -20,7 +20,8 @@ class _Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.weight.dtype != torch.float32 or not torch.is_autocast_enabled("cuda"):
             return super().forward(inputs)
-        output: Tensor = _Product.apply(inputs.to(torch.get_autocast_dtype("cuda")), self.weight, self.bias)
+        inputs = inputs.to(torch.get_autocast_dtype("cuda"))
+        output: Tensor = _Product.apply(inputs, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return output
 
 

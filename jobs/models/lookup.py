@@ -13,7 +13,7 @@ def add_gradients_in_place(model: Any) -> None:
     table = model.get_input_embeddings().weight
     for module in model.modules():
         if isinstance(module, nn.Embedding) and module.weight is table:
-            module.forward = functools.partial(_forward, module)
+            module.forward = functools.partial(_forward, module)  # type: ignore[method-assign]
 
 
 def _forward(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
@@ -25,7 +25,7 @@ def _forward(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
 class _ReplacingLookups(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is nn.functional.embedding and args[1].is_leaf:
-            return _Lookup.apply(args[1], args[0], kwargs["padding_idx"])
+            return _Lookup.apply(args[1], args[0], kwargs["padding_idx"])  # type: ignore[no-untyped-call]
         return function(*args, **kwargs or {})
 
 

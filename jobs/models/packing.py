@@ -113,4 +113,6 @@ def _bias_within_examples(module: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _keep_first_tokens(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Tensor) -> Any:
     """A classifier's head reads the first token of each row, so each example becomes a row of one token."""
-    return output.squeeze(0).index_select(0, kwargs["packing"].inputs.edges[:-1])[:, None] if "packing" in kwargs else None
+    return (
+        output.squeeze(0).index_select(0, kwargs["packing"].inputs.edges[:-1])[:, None] if "packing" in kwargs else None
+    )

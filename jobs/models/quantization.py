@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from launcher.api import JobError
 
@@ -35,11 +35,11 @@ def quantization_config(quantize: str, dtype: torch.dtype, family: str) -> Any:
     )
 
 
-def prepare_quantized_layers(model: nn.Module) -> None:
+def prepare_quantized_layers(model: Any) -> None:
     for layer in model.modules():
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
-            layer.support_avx512bf16_for_cpu = False  # type: ignore[assignment]
+            layer.support_avx512bf16_for_cpu = False
             layer.__class__ = _with_forward(type(layer), _forward_in_4_bits)
         if getattr(getattr(layer, "weight", None), "SCB", None) is not None:
             layer.__class__ = _with_forward(type(layer), _forward_in_8_bits)
@@ -62,7 +62,7 @@ def _forward_in_8_bits(layer: Any, inputs: Tensor) -> Tensor:
 
     That also waits for the GPU and warns at every product, and keeps its inputs despite gradient checkpointing.
     """
-    output: Tensor = _UnpackedProduct.apply(_autocast(inputs), layer.weight.data, layer.weight.SCB)
+    output: Tensor = _unpacked_product(_autocast(inputs), layer.weight.data, layer.weight.SCB, True)
     return output if layer.bias is None else output + layer.bias.to(output.dtype)
 
 
@@ -71,19 +71,25 @@ def _autocast(inputs: Tensor) -> Tensor:
     return inputs.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else inputs
 
 
-class _UnpackedProduct(torch.autograd.Function):
-    """The weights are unpacked for each product, forward and backward, so that only their bytes are kept."""
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, weight: Tensor, row_maxima: Tensor) -> Tensor:
-        context.save_for_backward(weight, row_maxima)
-        return inputs @ _unpack(weight, row_maxima, inputs.dtype).T
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, row_maxima = context.saved_tensors
-        return gradient @ _unpack(weight, row_maxima, gradient.dtype), None, None
+@torch.library.custom_op("retorta::unpacked_product", mutates_args=())
+def _unpacked_product(inputs: Tensor, weight: Tensor, row_maxima: Tensor, transposes: bool) -> Tensor:
+    """The weights are unpacked for each product. As an operator, or the compiler would keep them unpacked."""
+    unpacked = weight.to(inputs.dtype).mul_(row_maxima[:, None] * (1 / 127))
+    return inputs @ (unpacked.T if transposes else unpacked)
 
 
-def _unpack(weight: Tensor, row_maxima: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.to(dtype).mul_(row_maxima[:, None] * (1 / 127))
+@_unpacked_product.register_fake
+def _empty_product(inputs: Tensor, weight: Tensor, _row_maxima: Tensor, transposes: bool) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], weight.shape[0 if transposes else 1]))
+
+
+def _keep_weights(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor, bool], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:3])
+    ctx.transposes = inputs[3]
+
+
+def _differentiate(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    return _unpacked_product(gradient, *context.saved_tensors, not context.transposes), None, None, None
+
+
+_unpacked_product.register_autograd(_differentiate, setup_context=_keep_weights)

@@ -1,11 +1,13 @@
 """Turning the ranks' gradients into the step's."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from jobs.parallel import ranks
@@ -19,44 +21,51 @@ class Replicas:
     or none, leave weights unused, or run out of memory halfway, and `finish` still completes the exchange.
     """
 
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self._parameters = list(parameters)
+    def __init__(self, parameters: Sequence[nn.Parameter], tables: Collection[nn.Parameter] = ()) -> None:
+        """The gradients of `tables` are added to in place, where no hook sees it."""
+        self._parameters, self._used = list(parameters), set(tables)
+        self._unsent: set[nn.Parameter] | None = None
         # DDP ends the exchange with the last weight that it hears of. That is always this one, in `finish`.
         self._closer = nn.Parameter(parameters[0].new_zeros(1))
         weights = _Weights([self._closer, *parameters])
         self._ddp = DistributedDataParallel(weights, gradient_as_bucket_view=True, init_sync=False)
         self._ddp.register_comm_hook(None, _sum_bucket)
-        self._unsent: set[nn.Parameter] | None = None
-        # The nodes are DDP's own, whose hooks have then run: torch keeps one for a weight while anything holds it.
-        for parameter in parameters:
-            node = torch.autograd.graph.get_gradient_edge(parameter).node
-            node.register_hook(lambda *_, sent=parameter: self._unsent.discard(sent) if self._unsent else None)
+        for parameter in parameters:  # the node is DDP's too: torch keeps one for a weight while anything holds it
+            get_gradient_edge(parameter).node.register_hook(functools.partial(self._note, parameter))
         # DDP fills its buckets in the order of its first exchange. Made up here, that order is the same in every
-        # attempt, and so is the rounding of the sums.
+        # attempt, and so is the rounding of the sums. After the second, each gradient lies in its bucket.
         self._ddp()
         for parameter in reversed(weights.parameters_in_order):
-            _Reach.apply(parameter).backward()
+            _Reach.apply(parameter).backward()  # type: ignore[no-untyped-call]
         weights.zero_grad()
-        self.finish(False)
+        self._send_the_rest()
 
     def begin(self) -> list[Tensor]:
         """The next backward pass sends each gradient as soon as it is whole, if it also starts from these roots."""
         self._ddp()
         self._unsent = set(self._parameters)
-        return [_Reach.apply(*self._parameters)]
+        return [_Reach.apply(*self._parameters)]  # type: ignore[no-untyped-call]
 
     def finish(self, has_failed: bool) -> bool:
         """Send what no backward pass has, and wait for the sums. Tell if any rank has failed."""
-        if self._unsent is None:
-            self.begin()
-        was_used = [parameter.grad is not None for parameter in self._parameters]
-        unsent, self._unsent = self._unsent or (), None
-        _Reach.apply(self._closer, *unsent).backward()
-        has_failed, *was_used = ranks.anyone(has_failed, *was_used)
-        for parameter, is_used in zip(self._parameters, was_used, strict=True):
+        self._send_the_rest()
+        has_failed, *used = ranks.anyone(has_failed, *(parameter in self._used for parameter in self._parameters))
+        for parameter, is_used in zip(self._parameters, used, strict=True):
             if not is_used:  # so that the optimizer leaves it, as with one rank
                 parameter.grad = None
         return has_failed
+
+    def _send_the_rest(self) -> None:
+        if self._unsent is None:
+            self.begin()
+        unsent, self._unsent = self._unsent or (), None
+        _Reach.apply(self._closer, *unsent).backward()  # type: ignore[no-untyped-call]
+
+    def _note(self, parameter: nn.Parameter, _results: Any, gradients: tuple[Tensor | None]) -> None:
+        if gradients[0] is not None:
+            self._used.add(parameter)
+        if self._unsent:
+            self._unsent.discard(parameter)
 
 
 class _Weights(nn.Module):

@@ -47,7 +47,8 @@ class Trainer:
         self._replicas, self._summed_later = None, self.parameters
         if ranks.count() > 1 and not network.is_sharded:
             self._summed_later = list(self.model.new_rows.parameters.values()) if self.model.new_rows else []
-            self._replicas = Replicas([p for p in self.parameters if p not in set(self._summed_later)])
+            later = set(self._summed_later)
+            self._replicas = Replicas([p for p in self.parameters if p not in later], network.tables())
         ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size()
         if job.device == "cpu" and not network.is_sharded and job.memory().free > ample:
             keep_freed_memory()

@@ -99,6 +99,8 @@ def update(config: Config, run: RunFolder) -> None:
     values = _known_keys(_config_values(config, run), stored)
     for section, name in (key.split(".") for key in stored["planned"]):  # its checkpoints are of that method
         values[section][name] = stored[section][name]
+    if run.manifest()["format"] == 1 and config.train.compile is None:  # its code knows no `auto` there
+        values["train"]["compile"] = stored["train"]["compile"]
     with _writing(run):
         _write_request(config, run, run, values | {"planned": stored["planned"]})
 

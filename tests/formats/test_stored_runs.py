@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-from launcher.runs.folder import FORMAT_VERSION
+from launcher.config.stored import load_yaml
+from launcher.runs.folder import FORMAT_VERSION, RunFolder
+from launcher.submission.freeze import update
 from record import PLACE, text_files
 
 pytestmark = pytest.mark.slow
@@ -43,3 +45,11 @@ def test_an_interrupted_run_goes_on_to_the_finished_ones_weights(retorta, is_sha
     resumed, finished = map(load_file, retorta.folder.glob("runs/*/model/model.safetensors"))
     assert resumed.keys() == finished.keys()
     assert max(abs(resumed[name] - finished[name]).max() for name in finished) < 1e-3
+
+
+def test_repeating_a_command_keeps_the_default_that_a_run_began_with(retorta):
+    run = RunFolder(retorta.folder / "runs/interrupted")
+    config, before = run.config(), load_yaml(run.config_file.read_text(encoding="utf-8"))
+    config.train.compile = None
+    update(config, run)
+    assert load_yaml(run.config_file.read_text(encoding="utf-8"))["train"] == before["train"]

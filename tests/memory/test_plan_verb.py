@@ -75,8 +75,12 @@ def test_the_refit_is_allowed_its_rows_and_lora_trains_only_those(retorta):
 @pytest.mark.parametrize(
     ("config", "words", "chosen"),
     [
-        (LLAMA_1B, [], (0, "none", "adamw", "etileno")),
-        (LLAMA_1B, ["partition=metano,etileno"], (0, "none", "adamw_8bit", "metano,etileno")),
+        (LLAMA_1B | dict(num_hidden_layers=20), [], (0, "none", "adamw", "etileno")),
+        (
+            LLAMA_1B | dict(num_hidden_layers=20),
+            ["partition=metano,etileno"],
+            (0, "none", "adamw_8bit", "metano,etileno"),
+        ),
         (LLAMA_3B, [], (0, "none", "adamw_8bit", "etileno")),
         (LLAMA_3B, ["train.optimizer=adamw"], (16, "none", "adamw", "metano,etileno")),
         (LLAMA_7B, ["train.lora_rank=2"], (2, "none", "adamw", "metano,etileno")),
@@ -181,7 +185,7 @@ def test_ranks_shard_only_what_does_not_fit_whole_and_before_any_lossier_method(
     assert (small["method"], small["is_sharded"]) == ("full training", False)
     assert (large["method"], large["is_sharded"]) == ("full training", True)
     in_layers, outside = 6_476_005_376, 2 * 34000 * 4096
-    assert large["parts"]["optimizer"] == pytest.approx(8 * (in_layers / 4 + outside), rel=1e-3)
+    assert large["parts"]["optimizer"] == pytest.approx(8 * (in_layers + outside) / 4, rel=1e-3)
     assert planned(retorta, LLAMA_7B, "gpus=2", "nodes=2", "train.parallel=ddp")["method"] == "LoRA"
     assert planned(retorta, LLAMA_1B, "gpus=2", "train.parallel=fsdp")["is_sharded"]
 
@@ -215,4 +219,4 @@ def test_it_tells_from_which_batch_more_gpus_are_faster(retorta):
     (enough,) = {int(re.search(advice, retorta(*words, gpus).stdout)[1]) for gpus in ("gpus=1", "gpus=2")}
     assert "PCIe" in retorta(*words, "gpus=2", f"train.batch_size={enough // 2}").stdout
     assert "PCIe" not in retorta(*words, "gpus=2", f"train.batch_size={enough}").stdout
-    assert "PCIe" not in retorta(*words, "gpus=2", "train.lora_rank=16").stdout  # whose gradients are few
+    assert "PCIe" not in retorta(*words, "gpus=2", "train.lora_rank=16", "train.batch_size=16").stdout

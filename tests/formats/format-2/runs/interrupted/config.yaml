@@ -1,0 +1,107 @@
+cluster:
+  name: local
+  scheduler: local
+  partitions: {}
+  account: null
+  qos: null
+  constraint: null
+  gpu_flag: gres
+  gpu_type: null
+  mem_flag: true
+  mail_user: null
+  mail_type:
+  - END
+  - FAIL
+  directives: []
+  setup: []
+  modules: []
+  conda_init: null
+  template: null
+  login: null
+  gate: null
+  user: null
+  remote_dir: null
+  default_env: current
+  default_cpus: 4
+  default_mem: 16G
+  default_time: 12h
+env:
+  conda: null
+  venv: null
+  file: null
+  modules: []
+  check: true
+job:
+  name: finetune
+  fresh: false
+  resumable: true
+  trust_remote_code: false
+  model: /project/base
+name: interrupted
+runs_dir: /project/runs
+seed: 0
+debug: false
+device: cpu
+partition: auto
+gpus: null
+nodes: 1
+ranks: null
+cpus: 1
+mem: auto
+time: auto
+after: []
+throttle: 4
+tensorboard: false
+planned:
+- train.lora_rank
+- train.quantize
+- train.optimizer
+data:
+  train: /project/train.jsonl
+  valid: null
+  test: null
+  prompt: null
+  response: null
+  context: []
+  text: null
+  label: null
+  messages: null
+  normalize: []
+  max_length: 96
+  valid_share: 0.1
+  valid_max: null
+train:
+  lr: 0.003
+  epochs: 1
+  max_steps: 8
+  batch_size: 8
+  precision: auto
+  optimizer: adamw
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  schedule: cosine
+  warmup: 0.05
+  dropout: 0.0
+  lora_rank: 0
+  quantize: none
+  patience: null
+  eval_steps: null
+  samples: 1
+  logging_steps: 1
+  save_steps: null
+  micro_batch: null
+  gradient_checkpointing: null
+  memory_reserve: 0.2
+  parallel: auto
+  compile: null
+refit:
+  mode: always
+  new_tokens: 16
+  corpus_cap: 2000
+  min_frequency: 2
+  every_samples: null
+  workers: 0
+recovery:
+  retries: 5
+  max_mem: auto
+  hang_after: 30m
