@@ -105,6 +105,7 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
         after_head + kept + logits,
         after_head + kept + max(rebuilt, activations.last_norm),
         gradients + last_layer + (layer_casts if accumulates else -layer_casts - last_gradients),
+        gradients + value * table * (value == 2 and (work.shards > 1 if is_full else work.new_tokens > 0)),  # lookups
         gradients + update_bytes(table if is_full else 0, method.optimizer, work.device),
     )
     parts = {

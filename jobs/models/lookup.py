@@ -24,7 +24,8 @@ def _forward(module: nn.Embedding, *args: Any, **kwargs: Any) -> Tensor:
 
 class _ReplacingLookups(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is nn.functional.embedding and args[1].is_leaf:
+        # In 16 bits, a row would be rounded after each time that its token occurs. torch's own adds those up in fp32.
+        if function is nn.functional.embedding and args[1].is_leaf and args[1].itemsize >= 4:
             return _Lookup.apply(args[1], args[0], kwargs["padding_idx"])  # type: ignore[no-untyped-call]
         return function(*args, **kwargs or {})
 

@@ -40,9 +40,9 @@ def prepare_quantized_layers(model: Any) -> None:
         if hasattr(layer, "support_avx512bf16_for_cpu"):
             # On such CPUs, bitsandbytes repacks 4-bit weights at the first evaluation, for a kernel with no backward.
             layer.support_avx512bf16_for_cpu = False
-            layer.__class__ = _with_forward(type(layer), _forward_in_4_bits)
+            layer.__class__ = _with_forward(layer.__class__, _forward_in_4_bits)
         if getattr(getattr(layer, "weight", None), "SCB", None) is not None:
-            layer.__class__ = _with_forward(type(layer), _forward_in_8_bits)
+            layer.__class__ = _with_forward(layer.__class__, _forward_in_8_bits)
 
 
 @functools.cache

@@ -65,7 +65,7 @@ def _meet(job: Job) -> tuple[Any, Any]:
     # The store has no password, and would otherwise listen on every address.
     listener = socket.create_server((host, port)).detach() if is_local and job.rank == 0 else None
     limit = timedelta(seconds=_MEETING_LIMIT_S)
-    store = dist.TCPStore(host, port, job.world_size, job.rank == 0, limit, master_listen_fd=listener)  # type: ignore[attr-defined]
+    store = dist.TCPStore(host, port, job.world_size, job.rank == 0, limit, master_listen_fd=listener)
     backend = "gloo" if job.device == "cpu" else "nccl"
     dist.init_process_group(backend, store=store, rank=job.rank, world_size=job.world_size, timeout=_NO_LIMIT)
     decisions = dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo", timeout=_NO_LIMIT)

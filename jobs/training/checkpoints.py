@@ -74,8 +74,8 @@ class Checkpoints:
 
     def save(self, position: Position) -> None:
         """The checkpoint may be on disk only after `wait`."""
-        self.wait()
         started = time.monotonic()
+        self.wait()
         self._refuse_unless_finite(position.step)
         tensors, numbers = self._gather_state()
         record = {"position": dataclasses.asdict(position), "updater": self._updater.settings(), "numbers": numbers}

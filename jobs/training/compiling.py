@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from jobs.memory.readings import free_caches
-from jobs.models.compiler import set_up_compiler
+from jobs.models.compiler import compiled, set_up_compiler
 from jobs.parallel import ranks
 from jobs.parallel.sharding import own_part
 from jobs.training.objective import MicroBatch, Objective, Share
 from jobs.training.shrinking import in_smaller_pieces
-from launcher.api import Job, Transient
+from launcher.api import Job, Transient, is_out_of_gpu_memory
 
 _AUTO_DEVICES = ("cuda",)  # a CPU's time goes into the products, which compiling leaves as they are
 # Compiling takes a minute or two, and saves a third of a step or more.
@@ -42,15 +42,18 @@ def settle_compiling(job: Job, objective: Objective, first_step: Share, steps_le
     if (unfinished := before.get("unfinished", 0)) == _MOST_UNFINISHED:
         reason: str | None = f"{unfinished} attempts in a row ended while they compiled"
     else:
+        is_wanted = not is_auto or before.get("compiles")
         eager = _try_step(objective, first_step)
+        if not is_wanted:  # the first may have waited for CUDA to load its kernels
+            eager = _try_step(objective, first_step)
         seconds_left = max(ranks.gather(eager.seconds)) * steps_left
-        if is_auto and not before.get("compiles") and seconds_left < _SHORTEST_REPAYING_S:
+        if not is_wanted and seconds_left < _SHORTEST_REPAYING_S:
             reason = f"about {seconds_left:.0f} s of steps would not repay compiling"
         else:
             job.log("compile", "compiling the layers and the loss")
             # Noted in advance, for a compiler that crashes or takes all memory, and for another rank's failure.
             ranks.from_first(lambda: job.remember("compile", before | {"unfinished": unfinished + 1}))
-            reason = next(filter(None, ranks.gather(_compile(job, objective, first_step, eager))), None)
+            reason = _first(ranks.gather(_compile(job, objective, first_step, eager)))
             job.remember("compile", {"compiles": not reason})
     objective.compiles = not reason
     free_caches()
@@ -61,15 +64,19 @@ def settle_compiling(job: Job, objective: Objective, first_step: Share, steps_le
 
 def _compile(job: Job, objective: Objective, share: Share, eager: _Trial) -> str | None:
     """Return why not, if it cannot be."""
+    set_up_compiler(job.cache_dir / "compiled", job.cpus)
+    # Sharded ranks cannot leave a pass halfway, so they first see that each of them can compile at all.
+    if objective.has_sharded_model and (reason := _first(ranks.gather(_try_compiler(objective.network.device)))):
+        return reason
     objective.compiles = True
     try:
-        set_up_compiler(job.cache_dir / "compiled", job.cpus)
         trial = _try_step(objective, share)
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have their own kinds
-        reason = f"compiling failed ({_first_line(error)})"
-        if objective.has_sharded_model:  # whose other ranks are still inside the pass
-            raise Transient(f"The sharded ranks must start again, as {reason}.") from error
-        return reason
+        if not objective.has_sharded_model:
+            return _describe(error)
+        if is_out_of_gpu_memory(error):
+            raise
+        raise Transient(f"The sharded ranks must start again, as {_describe(error)}.") from error
     loss_limit, gradient_limit = _TOLERANCES[objective.network.dtype.itemsize]
     if not abs(trial.loss - eager.loss) <= loss_limit * abs(eager.loss):  # written so that NaN fails
         return f"a compiled step's loss was {trial.loss:.4g}, and an eager one's {eager.loss:.4g}"
@@ -77,6 +84,18 @@ def _compile(job: Job, objective: Objective, share: Share, eager: _Trial) -> str
     if not distance <= gradient_limit * size:
         return f"a compiled step's gradient was {float(distance / size):.0%} from an eager one's"
     return None
+
+
+def _try_compiler(device: torch.device) -> str | None:
+    try:
+        compiled(_double)(torch.ones(2, device=device))
+    except Exception as error:
+        return _describe(error)
+    return None
+
+
+def _double(values: Tensor) -> Tensor:
+    return 2 * values
 
 
 def _try_step(objective: Objective, share: Share) -> _Trial:
@@ -89,17 +108,22 @@ def _try_step(objective: Objective, share: Share) -> _Trial:
 
     try:
         network.model.train()
-        loss = in_smaller_pieces(objective, share, backward).item()
+        loss, seconds = in_smaller_pieces(objective, share, backward).item(), perf_counter() - started
         if objective.has_sharded_model:  # whose gradients are whole only after the other ranks' last passes
             ranks.wait_for_all()
         gradients = [own_part(p.grad).flatten() for p in network.model.parameters() if p.grad is not None]
         # An odd stride, or it would stay in one column.
         samples = [values[:: len(values) // _SAMPLED_VALUES | 1].float().cpu() for values in gradients]
-        return _Trial(loss, torch.cat([torch.zeros(0), *samples]), perf_counter() - started)
+        return _Trial(loss, torch.cat([torch.zeros(0), *samples]), seconds)
     finally:
         network.model.zero_grad()
 
 
-def _first_line(error: Exception) -> str:
+def _first(reasons: list[str | None]) -> str | None:
+    return next(filter(None, reasons), None)
+
+
+def _describe(error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)  # the compiler's own, which Dynamo wraps
-    return f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0][:200]}"
+    said = str(cause).strip().partition("\n")[0][:200]
+    return f"compiling failed ({type(cause).__name__}: {said})"

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from jobs.memory.allocator import keep_freed_memory
 from jobs.parallel import ranks
@@ -44,11 +44,7 @@ class Trainer:
         course.resume_at(self.position.step)
         # Always on the first step's examples, whose sizes tune the kernels, and so their rounding.
         settle_compiling(job, course.objective, course.prepare(1), self.cadence.total_steps - self.position.step)
-        self._replicas, self._summed_later = None, self.parameters
-        if ranks.count() > 1 and not network.is_sharded:
-            self._summed_later = list(self.model.new_rows.parameters.values()) if self.model.new_rows else []
-            later = set(self._summed_later)
-            self._replicas = Replicas([p for p in self.parameters if p not in later], network.tables())
+        self._replicas, self._summed_later = self._replicate()
         ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size()
         if job.device == "cpu" and not network.is_sharded and job.memory().free > ample:
             keep_freed_memory()
@@ -94,6 +90,15 @@ class Trainer:
     def test(self) -> None:
         if "test" in self.course.data:
             self._evaluate("test", self._result_step())
+
+    def _replicate(self) -> tuple[Replicas | None, list[nn.Parameter]]:
+        """DDP, if ranks have whole weights; and the weights whose gradients it does not sum."""
+        if ranks.count() == 1 or self.model.network.is_sharded:
+            return None, self.parameters
+        # Under LoRA, new rows get their gradients from the tables', once the backward pass has ended.
+        new_rows = list(self.model.new_rows.parameters.values()) if self.model.new_rows else []
+        in_model = [parameter for parameter in self.parameters if all(parameter is not rows for rows in new_rows)]
+        return Replicas(in_model, self.model.network.tables()), new_rows
 
     def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
         objective, replicas = self.course.objective, self._replicas

@@ -1,8 +1,10 @@
 """What a job's libraries must be told before they are imported. A variable that the user has set is left alone."""
 
+import importlib.util
 import logging
 import os
 import sys
+from pathlib import Path
 
 _DEFAULTS = {
     # transformers would fetch unpinned code for a model's layers, and fail on a node without a network.
@@ -16,7 +18,13 @@ def set_library_defaults() -> None:
     for name, value in _DEFAULTS.items():
         if name != "GOMP_SPINCOUNT" or "OMP_WAIT_POLICY" not in os.environ:  # which it would override
             os.environ.setdefault(name, value)
-    if os.environ["USE_HUB_KERNELS"].upper() not in ("1", "ON", "YES", "TRUE"):
+    if os.environ["USE_HUB_KERNELS"].upper() not in ("1", "ON", "YES", "TRUE") and _finds_the_hubs_kernels():
         # bitsandbytes has no such variable: if it can import `kernels`, it fetches one, and if not, it complains.
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
-        logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+
+
+def _finds_the_hubs_kernels() -> bool:
+    """Rather than a module of the user's own with that name."""
+    spec = importlib.util.find_spec("kernels")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.parent.glob("kernels-*.dist-info")))

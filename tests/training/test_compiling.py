@@ -42,7 +42,7 @@ def _doubling_gradients(graph, _inputs):
 
 
 def _compile_with(backend, _rank=None, patch=setattr):
-    for module in (head, network):
+    for module in (head, network, compiling):
         patch(module, "compiled", functools.cache(functools.partial(torch.compile, dynamic=True, backend=backend)))
 
 
@@ -100,9 +100,15 @@ def test_ranks_are_all_compiled_or_all_eager(train):
     assert_same_training(sharded, alone)
 
 
-def test_sharded_ranks_that_fail_to_compile_start_again_without(train):
+def _fail_in_rank_1s_layers(rank):
+    _fail_on_rank_1(rank)
+    compiling.compiled = lambda function: function
+
+
+def test_sharded_ranks_go_on_without_a_compiler_and_start_again_after_a_later_failure(train):
     words = *GPT2, "train.compile=true", "train.parallel=fsdp"
+    assert "no compiler" in outcomes(train(*words, "name=none", ranks=2, before=_fail_on_rank_1))[0]
     for _ in range(2):
         with pytest.raises((Transient, RuntimeError)):
-            train(*words, ranks=2, before=_fail_on_rank_1)
-    assert "ended while they compiled" in outcomes(train(*words, ranks=2, before=_fail_on_rank_1))[0]
+            train(*words, ranks=2, before=_fail_in_rank_1s_layers)
+    assert "ended while they compiled" in outcomes(train(*words, ranks=2, before=_fail_in_rank_1s_layers))[0]

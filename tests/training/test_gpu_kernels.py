@@ -133,6 +133,14 @@ def test_without_flash_attention_memory_grows_only_with_the_length(dtype, capabi
         assert kept_bytes(1024) <= 4 * kept_bytes(256)
 
 
+def test_the_gradient_of_a_frequent_token_is_summed_in_fp32():
+    table = Network(tiny.make_model("llama").to("cuda", torch.bfloat16), "causal", torch.bfloat16, 64).model.model
+    with Operations() as seen:
+        table.embed_tokens(torch.full((1000,), 7, device="cuda")).sum().backward()
+    assert seen.named("embedding_dense_backward")
+    assert not seen.named("index_add")
+
+
 def test_lora_casts_no_activation_to_fp32_but_in_the_norms():
     model = tiny.make_model("llama").to("cuda", torch.bfloat16)
     _add_lora(model, type("Files", (), {"family": "causal"}), 4)
