@@ -37,7 +37,7 @@ CASES = {
     "qwen": Case("Qwen3-0.6B", 290, 2500),
     "llama": Case("Llama-3.2-1B", 480, 1500),
     "lora": Case("Llama-3.2-1B", 320, 2500, lora_rank=16),
-    "distill": Case("Qwen3-0.6B", 460, 3000, teacher="Qwen3-1.7B"),
+    "distill": Case("Qwen3-0.6B", 407, 2500, teacher="Qwen3-1.7B"),  # two thirds of TRL's best
 }
 # The words after `peer` are the examples of a micro-batch, and the options of benchmarks/peers.py.
 SIDES = {
@@ -50,8 +50,8 @@ SIDES = {
 DISTILLING_SIDES = {side: SIDES[side] for side in ("retorta", "eager")} | {
     "gkd": "peer 8",
     "gkd-liger": "peer 8 liger",
-    "distillation": "peer 32 fused",
-    "distillation-liger": "peer 32 fused liger",
+    "distillation": "peer 16 fused",
+    "distillation-liger": "peer 16 fused liger",
 }
 
 
@@ -93,7 +93,7 @@ def compare(name: str, case: Case, folder: Path, args: argparse.Namespace) -> bo
         ms, last = 1000 * statistics.median(step["seconds"] for step in measured), measured[-1]
         counts = f"{last['launches']:,} | {last['waits']}" if ON_STAND_IN else " | "
         loss = "" if ON_STAND_IN else f"{last['loss']:.3f}"
-        print(f"| {name} | {side} | {ms:.0f} | {counts} | {last['peak'] / 2**30:.1f} | {loss} |", flush=True)
+        print(f"| {name} | {side} | {ms:.1f} | {counts} | {last['peak'] / 2**30:.1f} | {loss} |", flush=True)
         for kernel, launches, seconds in last.get("kernels", [])[: args.profile]:
             print(f"{1000 * seconds:10.1f} ms {launches:6} {kernel[:110]}")
         if ON_STAND_IN and side == "retorta":

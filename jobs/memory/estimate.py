@@ -150,8 +150,8 @@ def whole_table_bytes(parameters: int, value_bytes: int) -> int:
 
 
 def chunk_logits(device: str, *, is_fused: bool) -> int:
-    """A fused loss keeps so much less of a logit that it can take twice as many."""
-    return CHUNK_LOGITS[device] * (1 + is_fused)
+    """A fused loss keeps so much less of a logit that it can take more. Each chunk rewrites the head's gradient."""
+    return CHUNK_LOGITS[device] * (3 if is_fused else 1)
 
 
 def padded_vocabulary(vocabulary: int, device: str, value_bytes: int) -> int:

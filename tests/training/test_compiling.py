@@ -14,7 +14,7 @@ from support import events_of
 
 pytestmark = pytest.mark.slow
 
-DISTILL = (*COMPARABLE, "job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}", "train.max_steps=3")
+DISTILL = (*COMPARABLE, "job=distill", "job.teacher={llama-teacher}", "job.student={llama}", "train.max_steps=3")
 GPT2 = (*COMPARABLE, "job=finetune", "job.model={gpt2}", "train.max_steps=3")
 
 

@@ -193,13 +193,6 @@ def test_the_micro_batch_does_not_change_the_curve(train):
     assert losses(cut) == pytest.approx(losses(whole), rel=1e-5)
 
 
-def test_compiling_does_not_change_the_curve(train):
-    words = "job=finetune", "job.model={llama}", "train.dropout=0"
-    assert losses(train(*words, "train.compile=true", "name=a")) == pytest.approx(
-        losses(train(*words, "name=b")), rel=1e-4
-    )
-
-
 def test_early_stopping_keeps_the_best_model(train, tmp_path):
     rows = tiny.sample_rows()
     few, held = (
