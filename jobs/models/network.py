@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
 
 from jobs.data.encoding import Encoded
 from jobs.models.attention import PACKED_ATTENTION, has_flash_attention
@@ -34,7 +35,7 @@ class Network:
         """Called before each pass. A sharded network needs all ranks for one."""
         self.with_tables: Callable[[Callable[[], Tensor]], Tensor] = lambda run_pass: run_pass()
         """Runs each pass. Sharded embeddings are fetched for it, and stay until its backward pass ends."""
-        self._layers = [layer for stack in layer_stacks(model) for layer in stack]
+        self._layers: list[Any] = [layer for stack in layer_stacks(model) for layer in stack]
         self._own_attention = model.config._attn_implementation
         fuse_activations(model)
         for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
@@ -113,14 +114,22 @@ class Network:
 
     @contextmanager
     def compiled(self) -> Iterator[None]:
-        """Only a layer's `forward`, so that its hooks, which are FSDP's among others, stay outside the graph."""
+        """Only a layer's `forward`, so that its hooks, which are FSDP's among others, stay outside the graph.
+
+        So does gradient checkpointing. Inside, it would be only a hint, and the compiler may keep everything.
+        """
+        recomputing = [layer for layer in self._layers if layer.gradient_checkpointing]
         for layer in self._layers:
             layer.forward = functools.partial(compiled(type(layer).forward), layer)
+        for layer in recomputing:
+            layer.forward, layer.gradient_checkpointing = functools.partial(_checkpoint, layer.forward), False
         try:
             yield
         finally:
             for layer in self._layers:
                 del layer.forward
+            for layer in recomputing:
+                layer.gradient_checkpointing = True
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -159,6 +168,10 @@ class Network:
         except Exception:  # each model that cannot take a packed row fails in its own way
             is_sound = False
         self._set_packing(bool(is_sound))
+
+
+def _checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _has_window_below(config: Any, max_length: int) -> bool:

@@ -53,7 +53,7 @@ def outcomes(run):
 def test_a_compiled_run_learns_what_an_eager_one_does_and_keeps_its_kernels_for_the_next_attempt(train):
     from torch._dynamo.utils import counters
 
-    words = *GPT2, "train.dropout=0.1"
+    words = *GPT2, "train.dropout=0.1", "train.gradient_checkpointing=true"
     train(*words, "train.compile=true", stop_at=1)
     torch.compiler.reset()
     counters.clear()

@@ -54,15 +54,12 @@ def fold_constants_with_values(passes: ModuleType) -> None:
 
 class Values(TorchDispatchMode):
     is_hollow = False
-    supports_higher_order_operators = True
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or nothing would be compiled
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(operation, torch._ops.HigherOrderOperator):  # only compiled code has them, and it has no values
-            return _muted(lambda: operation(*args, **kwargs or {}))
         kwargs, name = kwargs or {}, name_of(operation)
         if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
             return NotImplemented
