@@ -72,9 +72,9 @@ def show_threads(folder: Path, words: list[str]) -> None:
     for beside, code in (("a busy process", "while True: pass"), ("nothing", "")):
         with subprocess.Popen([sys.executable, "-c", code]) as other:
             try:
-                one = speed_of(steps_of(folder, {}, *words, "cpus=1", "train.max_steps=80"))
+                one = speed_of(steps_of(folder, {}, *words, "cpus=1", "train.max_steps=50"))
                 for name, variables in SETTINGS.items():
-                    two = speed_of(steps_of(folder, variables, *words, "cpus=2", "train.max_steps=80"))
+                    two = speed_of(steps_of(folder, variables, *words, "cpus=2", "train.max_steps=50"))
                     print(f"| {name} | {beside} | {one:,.0f} | {two:,.0f} | {two / one:.2f} |", flush=True)
             finally:
                 other.kill()

@@ -46,8 +46,8 @@ class Pass:
         return self.shape.hidden * self._norm() if self.lora_rank and not self.is_compiled else 0
 
     def backward_temporaries(self) -> float:
-        """Beyond what is kept, in a layer's backward pass."""
-        return 2 * self.shape.inner * self.value
+        """Beyond what is kept, in a layer's backward pass. An encoder also holds the gradient that skips the block."""
+        return 2 * self.shape.inner * self.value + self.stream * (self.shape.family == "classifier")
 
     @property
     def _is_flash(self) -> bool:
