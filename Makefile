@@ -40,7 +40,8 @@ cuda: install
 	$(STAND_IN) -m pytest -m gpu --deselect tests/training/test_gpu_ranks.py
 	STAND_IN_GPUS=2 $(STAND_IN) -m pytest tests/training/test_gpu_ranks.py
 	$(STAND_IN) -m benchmarks.gpu_speed --sides retorta
-	$(STAND_IN) -m benchmarks.gpu_memory --layers 6
+	$(STAND_IN) -m benchmarks.gpu_memory --layers 6 ^compiled
+	$(STAND_IN) -m benchmarks.gpu_memory --layers 6 compiled Qwen
 
 cuda-quick: install
 	$(STAND_IN) -m pytest -m gpu tests/training -k "main_job or float64 or one_call or allocator"

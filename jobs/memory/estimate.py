@@ -93,7 +93,8 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     # On the CPU, under DDP and between micro-batches, all gradients exist. Else they are made as the activations go.
     accumulates = work.device == "cpu" or tokens < work.step_tokens or (work.ranks > 1 and work.shards == 1)
     before_head, after_head = (gradients, gradients) if accumulates else (0, first_gradients)
-    activations, logits, casts = _activations(work, method, tokens), _head(work, method, tokens), _casts(work, method)
+    activations, casts = _activations(work, method, tokens), _casts(work, method)
+    logits, gone_by_gradient = _head(work, method, tokens)
     layer_casts = casts / (shape.layers + shape.decoder_layers)
     kept = activations.inputs + activations.ends if recomputes else activations.layers + activations.ends + casts
     rebuilt = activations.temporaries + (activations.largest_layer + layer_casts) * recomputes
@@ -102,7 +103,7 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     has_autocast_cache = work.device == "cpu" or (shape.has_fused_qkv and not shape.has_rms_norm)
     moments = (
         before_head + kept + casts * (recomputes and has_autocast_cache) + activations.temporaries,
-        after_head + kept + logits,
+        max(before_head, after_head - gone_by_gradient) + kept + logits,
         after_head + kept + max(rebuilt, activations.last_norm),
         gradients + last_layer + (layer_casts if accumulates else -layer_casts - last_gradients),
         gradients + value * table * (value == 2 and (work.shards > 1 if is_full else work.new_tokens > 0)),  # lookups
@@ -205,11 +206,14 @@ def _casts(work: Workload, method: Method) -> int:
     return 2 * (_adapter_parameters(work.shape, method) or work.shape.layer_parameters)
 
 
-def _head(work: Workload, method: Method, tokens: int) -> float:
-    """The output layer's work: its weights in 16 bits, the features' gradient, a teacher's features, and logits."""
+def _head(work: Workload, method: Method, tokens: int) -> tuple[float, float]:
+    """The output layer's work: its weights in 16 bits, the features' gradient, a teacher's features, and logits.
+
+    Also how much of that is gone for good when the layer's own gradient is made, which is so only with one chunk.
+    """
     shape, value = work.shape, work.value_bytes
     if shape.family == "classifier":
-        return 0
+        return 0, 0
     targets, vocabulary = math.ceil(tokens * work.lengths.target_share), shape.vocabulary + work.new_tokens
 
     def copy(model: Shape, rows: int, *, is_cast: bool) -> int:
@@ -220,7 +224,9 @@ def _head(work: Workload, method: Method, tokens: int) -> float:
     if teacher := work.teacher:
         size += copy(teacher, teacher.vocabulary, is_cast=False) + targets * teacher.hidden * value
     loss = work.loss if teacher else "labels"
-    return size + logits_bytes(targets, vocabulary, work.device, value, loss=loss, is_fused=work.is_compiled)
+    logits = logits_bytes(targets, vocabulary, work.device, value, loss=loss, is_fused=work.is_compiled)
+    is_one_chunk = targets * vocabulary <= chunk_logits(work.device, is_fused=work.is_compiled)
+    return size + logits, is_one_chunk * (logits - value * targets * vocabulary)
 
 
 @dataclasses.dataclass(frozen=True)
