@@ -73,9 +73,8 @@ def train_and_evaluate(job: Job, course: Course) -> None:
         model.network.model.zero_grad()
         free_caches()
     stop_at_end_of_turn(course.model, course.encoder)
-    is_in_haste = ranks.anyone(job.stop_requested)[
-        0
-    ]  # the last steps may be in no checkpoint, so the model comes first
+    # The last steps may be in no checkpoint, so after a request to stop the model comes first.
+    (is_in_haste,) = ranks.anyone(job.stop_requested)
     if not is_in_haste and (ranks.own() == 0 or course.objective.has_sharded_model):  # which needs all ranks to answer
         show_samples(job, course.splits.valid, course.encoder, course.model, course.objective.teacher)
     job.report(parameters=course.model.size())

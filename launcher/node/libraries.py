@@ -6,18 +6,13 @@ import os
 import sys
 from pathlib import Path
 
-_DEFAULTS = {
-    # transformers would fetch unpinned code for a model's layers, and fail on a node without a network.
-    "USE_HUB_KERNELS": "NO",
-    # An OpenMP thread that has finished spins for milliseconds, on the core that the late one is waiting for.
-    "GOMP_SPINCOUNT": "1000",
-}
-
 
 def set_library_defaults() -> None:
-    for name, value in _DEFAULTS.items():
-        if name != "GOMP_SPINCOUNT" or "OMP_WAIT_POLICY" not in os.environ:  # which it would override
-            os.environ.setdefault(name, value)
+    # An OpenMP thread that has finished spins for milliseconds, on the core that the late one is waiting for.
+    if "OMP_WAIT_POLICY" not in os.environ:  # which this would override
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    # transformers would fetch unpinned code for a model's layers, and fail on a node without a network.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     if os.environ["USE_HUB_KERNELS"].upper() not in ("1", "ON", "YES", "TRUE") and _finds_the_hubs_kernels():
         # bitsandbytes has no such variable: if it can import `kernels`, it fetches one, and if not, it complains.
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
