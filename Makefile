@@ -12,7 +12,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --requirement requirements-dev.txt --editable .
-	$(BIN)/python -m compileall -q launcher jobs
+	$(BIN)/python -m compileall -q launcher retorta_ml jobs
 	touch $@
 
 demo: install

@@ -102,7 +102,7 @@ class Turns:
 
 def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
     """The real job, paused between its steps."""
-    from jobs.training.meter import Meter
+    from retorta_ml.training.meter import Meter
 
     start_step, end_step = Meter.start_step, Meter.end_step
 

@@ -21,8 +21,8 @@ import torch
 
 from benchmarks.blanks import SHAPES, save_blank, write_rows
 from benchmarks.contenders import ON_STAND_IN, checking_gpus_once, run_here
-from jobs.memory.readings import free_caches
-from jobs.training.meter import Meter
+from retorta_ml.memory.readings import free_caches
+from retorta_ml.training.meter import Meter
 
 MOST_HIGH, MOST_LOW = 0.05, 0.02
 MODELS = ("GPT-2", "SmolLM2-135M", "Qwen3-0.6B", "TinyLlama-1.1B", "T5 small", "BERT base")

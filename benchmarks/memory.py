@@ -14,8 +14,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from jobs.memory.estimate import Lengths, Method, Workload, step_memory
-from jobs.memory.shapes import read_shape
+from retorta_ml.memory.estimate import Lengths, Method, Workload, step_memory
+from retorta_ml.memory.shapes import read_shape
 
 TOLERANCE = 0.15
 
@@ -71,7 +71,7 @@ def measured_row(settings: list[str]) -> tuple[int, int]:
         words += ["train.max_steps=2", "train.batch_size=16", "train.samples=0", "data.valid_max=2"]
         words += ["refit.mode=never", *settings]
         if _BERT in settings:
-            rows = map(json.loads, (root / "jobs/data/sample.jsonl").read_text(encoding="utf-8").splitlines())
+            rows = map(json.loads, (root / "retorta_ml/data/sample.jsonl").read_text(encoding="utf-8").splitlines())
             lines = (json.dumps({"text": row["response"], "label": "ab"[i % 2]}) for i, row in enumerate(rows))
             Path(folder, "labelled.jsonl").write_text("\n".join(lines))
             words.append(f"data.train={folder}/labelled.jsonl")

@@ -14,14 +14,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from jobs.data.encoding import Encoded
-from jobs.memory.estimate import Method, Workload
-from jobs.models import head, loading
-from jobs.models.network import Network
-from jobs.training.batches import MicroBatchLimit
-from jobs.training.losses import Distillation
-from jobs.training.objective import Objective
-from jobs.training.teacher import Teacher
+from retorta_ml.data.encoding import Encoded
+from retorta_ml.memory.estimate import Method, Workload
+from retorta_ml.models import head, loading
+from retorta_ml.models.network import Network
+from retorta_ml.training.batches import MicroBatchLimit
+from retorta_ml.training.losses import Distillation
+from retorta_ml.training.objective import Objective
+from retorta_ml.training.teacher import Teacher
 
 
 class LiveBytes(TorchDispatchMode):
@@ -84,7 +84,7 @@ def trace_peak(config, work: Workload, method: Method, tokens: int, *, recompute
     """The most bytes that tensors hold at once in a step after the first. Configs are dictionaries."""
     family = work.shape.family
     # T5 checks its labels' values while it shifts them.
-    unshifted = mock.patch("jobs.models.batch._decoder_inputs", lambda _model, targets: targets)
+    unshifted = mock.patch("retorta_ml.models.batch._decoder_inputs", lambda _model, targets: targets)
     with FakeTensorMode(allow_non_fake_inputs=True), unshifted:
         network = _network(transformers.AutoConfig.for_model(**config), family, method)
         models, teacher, distillation = [network.model.train()], None, None

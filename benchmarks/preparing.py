@@ -18,11 +18,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from jobs.data.encoding import Encoder, load_tokenizer
-from jobs.data.splits import survey
-from jobs.data.token_cache import tokenize
-from jobs.models.locate import locate
 from launcher.api import Config, Data
+from retorta_ml.data.encoding import Encoder, load_tokenizer
+from retorta_ml.data.splits import survey
+from retorta_ml.data.token_cache import tokenize
+from retorta_ml.models.locate import locate
 
 MODEL = "openai-community/gpt2"
 

@@ -19,11 +19,11 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import Work
-from jobs.data.encoding import IGNORED, Encoded, Encoder, load_tokenizer
-from jobs.data.reading import open_reader
-from jobs.models.locate import ModelFiles, locate
-from jobs.training.batches import indices_of_step, size_of
 from launcher.api import Data
+from retorta_ml.data.encoding import IGNORED, Encoded, Encoder, load_tokenizer
+from retorta_ml.data.reading import open_reader
+from retorta_ml.models.locate import ModelFiles, locate
+from retorta_ml.training.batches import indices_of_step, size_of
 
 CASES = {
     "distilgpt2": ("distilbert/distilgpt2", None),

@@ -23,7 +23,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from jobs.tokenizer.growth import Growth, bounded_corpus, count_unknown, estimate_bytes, grow
+from retorta_ml.vocabulary import Growth, bounded_corpus, count_unknown, estimate_bytes, grow
 
 GPT2 = "openai-community/gpt2"
 MODELS = [

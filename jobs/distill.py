@@ -5,11 +5,11 @@ python -m launcher job=distill job.teacher=openai-community/gpt2 job.student=dis
 
 import dataclasses
 
-from jobs.memory.planning import plan_training
-from jobs.tokenizer.comparison import knows_every_token
-from jobs.training.checks import TrainingSettings, check_data, check_labels, check_model, check_trainable
-from jobs.training.method_checks import check_method, note_idle_ranks
 from launcher.api import Config, Estimate, Job, Place, Preflight, RequestError, parse_mib, setting
+from retorta_ml.memory.planning import plan_training
+from retorta_ml.tokenizer.comparison import knows_every_token
+from retorta_ml.training.checks import TrainingSettings, check_data, check_labels, check_model, check_trainable
+from retorta_ml.training.method_checks import check_method, note_idle_ranks
 
 
 def _parse_budget(text: str, key: str) -> int:
@@ -70,14 +70,14 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
 
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:
-    from jobs.data.preview import show_data
+    from retorta_ml.data.preview import show_data
 
     key = "teacher" if settings.student_layers else "student"
     show_data(config, getattr(settings, key), f"job.{key}", settings.trust_remote_code, as_json=as_json)
 
 
 def run(job: Job) -> None:
-    from jobs.training import stages
+    from retorta_ml.training import stages
 
     settings: Settings = job.settings
     with stages.in_allocation(job):

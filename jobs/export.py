@@ -8,13 +8,13 @@ import os
 import shutil
 from pathlib import Path
 
-from jobs.exporting.card import write_card
-from jobs.exporting.origin import read_origin
-from jobs.memory.shapes import read_shape
-from jobs.models.locate import ModelFiles
-from jobs.models.pinning import pinned_model
-from jobs.training.checks import TrainingSettings, find_model, pin_model
 from launcher.api import Estimate, Job, JobError, Place, Preflight, RequestError, setting, whole_folder
+from retorta_ml.export.card import write_card
+from retorta_ml.export.origin import read_origin
+from retorta_ml.memory.shapes import read_shape
+from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.pinning import pinned_model
+from retorta_ml.training.checks import TrainingSettings, find_model, pin_model
 
 _PROGRAM_BYTES = 2**30
 
@@ -79,7 +79,7 @@ def _export(job: Job, files: ModelFiles, target: Path) -> None:
             shutil.copytree(files.folder, draft, dirs_exist_ok=True, copy_function=shutil.copyfile)
             remark = "These are the trained model's own weights."
         else:
-            from jobs.exporting.merging import convert  # torch, which a copy does without
+            from retorta_ml.export.merging import convert  # torch, which a copy does without
 
             remark = convert(job, files, origin, draft)
         write_card(draft, target.name, files, origin, remark)

@@ -5,10 +5,11 @@ python -m launcher job=finetune job.model=distilbert/distilgpt2 data.train=menu.
 
 import dataclasses
 
-from jobs.memory.planning import plan_training
-from jobs.training.checks import TrainingSettings, check_data, check_model, check_trainable
-from jobs.training.method_checks import check_method, note_idle_ranks
 from launcher.api import Config, Estimate, Job, Place, Preflight, setting
+from retorta_ml.hub.names import fetch as fetch
+from retorta_ml.memory.planning import plan_training
+from retorta_ml.training.checks import TrainingSettings, check_data, check_model, check_trainable
+from retorta_ml.training.method_checks import check_method, note_idle_ranks
 
 
 @dataclasses.dataclass
@@ -27,13 +28,13 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
 
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:
-    from jobs.data.preview import show_data
+    from retorta_ml.data.preview import show_data
 
     show_data(config, settings.model, "job.model", settings.trust_remote_code, as_json=as_json)
 
 
 def run(job: Job) -> None:
-    from jobs.training import stages
+    from retorta_ml.training import stages
 
     with stages.in_allocation(job):
         splits = stages.read_data(job)

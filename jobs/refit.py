@@ -4,9 +4,9 @@ python -m launcher job=refit job.model=distilbert/distilgpt2 data.train=contos.t
 """
 
 from jobs import finetune
-from jobs.training.checks import check_data, pin_model
-from jobs.training.method_checks import check_ranks
 from launcher.api import Job, Preflight, RequestError
+from retorta_ml.training.checks import check_data, pin_model
+from retorta_ml.training.method_checks import check_ranks
 
 Settings, preview = finetune.Settings, finetune.preview
 
@@ -25,7 +25,7 @@ def check(preflight: Preflight) -> None:
 
 
 def run(job: Job) -> None:
-    from jobs.training import stages
+    from retorta_ml.training import stages
 
     with stages.in_allocation(job):
         splits = stages.read_data(job)

@@ -7,9 +7,9 @@ import dataclasses
 from pathlib import Path
 from typing import ClassVar
 
-from jobs.program.command import check_command, check_keys, fill_in, pin_data, with_frozen_paths
-from jobs.program.folder import survey
 from launcher.api import Job, JobSettings, Preflight, parse_mib, setting
+from retorta_ml.stages.program.command import check_command, check_keys, fill_in, pin_data, with_frozen_paths
+from retorta_ml.stages.program.folder import survey
 
 
 @dataclasses.dataclass
@@ -45,6 +45,6 @@ def check(preflight: Preflight) -> None:
 
 
 def run(job: Job) -> None:
-    from jobs.program.process import run_program
+    from retorta_ml.stages.program.process import run_program
 
     run_program(job, fill_in(job.settings.command, job.config, job.path))

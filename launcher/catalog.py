@@ -21,6 +21,7 @@ from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT, PACKAGE
 
 BUILT_IN = IMPORT_ROOT / "jobs"
+LIBRARY = IMPORT_ROOT / "retorta_ml"
 _MAX_OWN_BYTES = 50 * 2**20
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?")
 
@@ -53,7 +54,8 @@ class JobCode:
 
     def files_to_freeze(self) -> dict[str, Path]:
         """By their paths under a run's `code/`."""
-        return _files_of(PACKAGE, "*.py") | _runtime_bytecode() | (self.own_files() or _files_of(self.package, "*.*"))
+        packages = _files_of(PACKAGE, "*.py") | _runtime_bytecode() | _files_of(LIBRARY, "*.*")
+        return packages | (self.own_files() or _files_of(self.package, "*.py"))
 
     def load(self) -> ModuleType:
         """Import by location: the user's package and ours are both called `jobs`, and a run has one."""

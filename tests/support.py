@@ -80,7 +80,7 @@ def write_jsonl(path, rows):
 
 def write_sample_csv(path):
     """The built-in sample, as a Brazilian Excel would save it."""
-    rows = map(json.loads, (ROOT / "jobs/data/sample.jsonl").read_text(encoding="utf-8").splitlines())
+    rows = map(json.loads, (ROOT / "retorta_ml/data/sample.jsonl").read_text(encoding="utf-8").splitlines())
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="cp1252", newline="") as file:
         csv.writer(file, delimiter=";").writerows([("Pergunta", "Resposta"), *(row.values() for row in rows)])

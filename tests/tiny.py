@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-SAMPLE = Path(__file__).resolve().parent.parent / "jobs/data/sample.jsonl"
+SAMPLE = Path(__file__).resolve().parent.parent / "retorta_ml/data/sample.jsonl"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<start>{{ m.role }}\n{{ m.content | trim }}<end>\n{% endfor %}"
     "{% if add_generation_prompt %}<start>assistant\n{% endif %}"

@@ -36,6 +36,10 @@ class Preflight:
     """Fill it with more code to freeze, by its path under the run's `work/`. It counts in the run's identity."""
     links: dict[str, Path] = dataclasses.field(default_factory=dict)
     """Likewise for data, which is linked to and not copied."""
+    packages: list[str] = dataclasses.field(default_factory=list)
+    """Fill it with what the job's environment must have, by the names that pip knows."""
+    result: str = "model"
+    """The file or folder of this run that `run:NAME` stands for in a later one."""
     _shared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[..., T], *arguments: Any, **keywords: Any) -> T:

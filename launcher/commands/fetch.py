@@ -27,7 +27,7 @@ def main(args: argparse.Namespace) -> int:
     if not names and not describes_run:
         raise RequestError("Nothing was named to fetch: give a model, hf://datasets/OWNER/NAME, or job=NAME.")
     for name in names:
-        print(JobCode("hub.names", BUILT_IN).load().fetch(name))
+        print(JobCode("finetune", BUILT_IN).load().fetch(name))
     if describes_run:
         request = make_request(compose(settings, default_job="finetune").config, may_download=True)
         pins = {key: pin for key, pin in request.inputs.items() if "@" in pin}

@@ -22,6 +22,7 @@ class Data:
     text: str | None = setting(None, "Column with plain text.")
     label: str | None = setting(None, "Column with the class of `text`.")
     messages: str | None = setting(None, "Column with chat messages, each with `role` and `content`.")
+    encoding: str | None = setting(None, "Of text files, as in `cp850`; by default it is detected.")
     normalize: list[str] = setting([], "Changes made to all text.", choices=("lower", "strip"))
     max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)

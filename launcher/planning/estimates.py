@@ -38,3 +38,5 @@ class Estimate:
     """Whether the ranks divide the weights among them."""
     advice_on_gpus: str = ""
     """If several GPUs would not be faster than one: the run's own, or else two."""
+    packages: tuple[str, ...] = ()
+    """What this way needs in the environment, beyond `Preflight.packages`."""

@@ -168,4 +168,4 @@ def _files_of_clone() -> set[str]:
             names = subprocess.check_output(["git", "ls-tree", "-rz", "--name-only", commit], stderr=subprocess.DEVNULL)
             edited = subprocess.check_output(["git", "diff", "-z", "--name-only", commit, "--", "conf/cluster", "envs"])
             return set(os.fsdecode(names).split("\0")) - set(os.fsdecode(edited).split("\0"))
-    return {str(file) for folder in ("conf/job", "jobs", "launcher") for file in _walk(Path(folder))}
+    return {str(file) for folder in ("conf/job", "jobs", "launcher", "retorta_ml") for file in _walk(Path(folder))}

@@ -43,7 +43,7 @@ def test_both_languages_give_the_same_commands():
 
 
 def make_clone(clone, packages):
-    for name in ("conf", "envs", "jobs", "launcher", "slurm_templates"):
+    for name in ("conf", "envs", "jobs", "launcher", "retorta_ml", "slurm_templates"):
         shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(ROOT / "retorta", clone)
     with zipfile.ZipFile(clone / "envs/borrowed-1-py3-none-any.whl", "w") as wheel:

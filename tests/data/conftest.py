@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from jobs.data.reading import open_reader
 from launcher.api import Data
+from retorta_ml.data.reading import open_reader
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from jobs.data.examples import Example
-from jobs.data.reading import SAMPLE
 from launcher.api import RequestError
+from retorta_ml.data.examples import Example
+from retorta_ml.data.reading import SAMPLE
 
 CHAT = [{"role": "user", "content": "Oi"}, {"role": "assistant", "content": "Olá"}]
 PAIR = Example(prompt="a", response="b")

@@ -4,8 +4,8 @@ import zipfile
 
 import pytest
 
-from jobs.data.limits import MAX_NESTING, MAX_ROW_SIZE, MB
 from launcher.api import RequestError
+from retorta_ml.data.limits import MAX_NESTING, MAX_ROW_SIZE, MB
 
 
 @pytest.mark.parametrize(

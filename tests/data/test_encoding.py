@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from jobs.data.encoding import IGNORED, Encoder
-from jobs.data.examples import Example
 from launcher.api import RequestError
+from retorta_ml.data.encoding import IGNORED, Encoder
+from retorta_ml.data.examples import Example
 
 CHAT = [
     {"role": "system", "content": "Seja breve."},

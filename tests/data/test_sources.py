@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jobs.data import reading
 from launcher.api import MissingInput, RequestError
+from retorta_ml.data import reading
 
 
 def texts(reader):
@@ -67,7 +67,7 @@ def test_one_name_in_two_formats_is_not_read_twice(save, read, tmp_path):
 def test_a_missing_path_names_the_nearest_and_asks_no_hub(save, read, tmp_path, monkeypatch, source, fix):
     save("data/Train.csv", "text\na\n")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "jobs.data.hub", None)
+    monkeypatch.setitem(sys.modules, "retorta_ml.data.hub", None)
     with pytest.raises(MissingInput, match=f"does not exist: .*{fix}"):
         read(source)
 
@@ -103,7 +103,7 @@ def test_a_large_source_is_fingerprinted_quickly_by_time_and_samples(save, read,
 
 def test_reading_text_imports_no_heavy_library():
     code = (
-        "import sys; from jobs.data.reading import *; list(open_reader(SAMPLE, Data(), 'data.train'));"
+        "import sys; from retorta_ml.data.reading import *; list(open_reader(SAMPLE, Data(), 'data.train'));"
         "print({'torch', 'pyarrow', 'openpyxl', 'huggingface_hub', 'numpy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)

@@ -3,10 +3,10 @@ import json
 import pytest
 
 import tiny
-from jobs.data.encoding import Encoder
-from jobs.data.splits import survey
-from jobs.data.token_cache import tokenize
 from launcher.api import Config, Data, RequestError
+from retorta_ml.data.encoding import Encoder
+from retorta_ml.data.splits import survey
+from retorta_ml.data.token_cache import tokenize
 from support import write_jsonl
 
 ROWS = [{"prompt": f"Quanto é {n}?", "response": "É muito." * (n % 7 + 1)} for n in range(1200)]

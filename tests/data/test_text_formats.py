@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from jobs.data.formats.decoding import BLOCK_SIZE
 from launcher.api import RequestError
+from retorta_ml.data.formats.decoding import BLOCK_SIZE
 
 PAIRS = [("Quanto é o pão?", "R$ 1,50"), ("Código", "007"), ("Sódio", "NA"), ('O "x";\nou y', "1.10")]
 CSV = 'pergunta;resposta\nQuanto é o pão?;R$ 1,50\nCódigo;007\nSódio;NA\n"O ""x"";\nou y";1.10\n'

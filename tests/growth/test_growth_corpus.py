@@ -1,8 +1,8 @@
 import itertools
 
 from growth_samples import portuguese, tiny
-from jobs.tokenizer.growth import bounded_corpus, estimate_bytes
-from jobs.tokenizer.growth.corpus import MAX_TEXT_BYTES, MEAN_TEXT_BYTES
+from retorta_ml.vocabulary import bounded_corpus, estimate_bytes
+from retorta_ml.vocabulary.corpus import MAX_TEXT_BYTES, MEAN_TEXT_BYTES
 
 
 def test_takes_the_first_texts_of_an_endless_stream():

@@ -5,7 +5,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer
 
 from growth_samples import ENGLISH, LATE_SPECIALS, grown, ids, noise, portuguese, tiny
-from jobs.tokenizer.growth import count_unknown, grow, install
+from retorta_ml.vocabulary import count_unknown, grow, install
 
 TEMPLATE = "{% for m in messages %}<|start|>{{ m.content }}<|end|>{% endfor %}"
 CLASSES = [

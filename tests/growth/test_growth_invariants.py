@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from growth_samples import BPE_KINDS, KINDS, edited, expand, grown, ids, noise, portuguese, tiny
-from jobs.tokenizer.growth import CannotGrow, Growth, count_unknown, grow
+from retorta_ml.vocabulary import CannotGrow, Growth, count_unknown, grow
 
 
 @pytest.fixture(scope="module", params=[(k, s) for k in KINDS for s in range(3)], ids=lambda p: f"{p[0]}-{p[1]}")

@@ -2,7 +2,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers
 
 from growth_samples import MENDABLE_KINDS, edited, grown, ids, noise, portuguese, tiny
-from jobs.tokenizer.growth import count_unknown, grow
+from retorta_ml.vocabulary import count_unknown, grow
 
 
 def mend(tokenizer, texts, new_tokens=100):

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from growth_samples import edited, grown, ids, portuguese, tiny
-from jobs.tokenizer.growth import count_unknown, grow
+from retorta_ml.vocabulary import count_unknown, grow
 
 
 def naive_merges(tokenizer, texts, count, min_frequency):

@@ -4,8 +4,8 @@ import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from growth_samples import KINDS, LATE_SPECIALS, ids, noise, tiny
-from jobs.tokenizer.growth.guard import Guard
-from jobs.tokenizer.growth.splitting import Splitter
+from retorta_ml.vocabulary.guard import Guard
+from retorta_ml.vocabulary.splitting import Splitter
 
 TEXTS = noise(300, seed=3)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from growth_samples import noise, portuguese, tiny
-from jobs.tokenizer.growth import OutOfBudget, grow
+from retorta_ml.vocabulary import OutOfBudget, grow
 
 TEXTS = portuguese(100) + noise(50, seed=0)
 
@@ -97,7 +97,7 @@ starts = ("os.fork", "os.posix_spawn", "subprocess.Popen")
 sys.addaudithook(lambda event, _: events.append(event) if event in starts else None)
 sys.path[:0] = sys.argv[2:]
 from growth_samples import portuguese, tiny
-from jobs.tokenizer.growth import grow
+from retorta_ml.vocabulary import grow
 workers = int(sys.argv[1])
 grow(tiny("unigram"), portuguese(9), new_tokens=30, min_frequency=2, workers=workers, on_fallback=print)
 print(events.count("subprocess.Popen"), "os.fork" in events)
@@ -118,5 +118,5 @@ def test_no_process_forks_or_imports_torch_or_the_main_module(workers, processes
     )
     assert result.stdout.splitlines() == ["main module ran", f"{processes} False"]
     imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
-    assert imported.count("jobs.tokenizer.growth.counting") == 1 + processes
+    assert imported.count("retorta_ml.vocabulary.counting") == 1 + processes
     assert not {"torch", "transformers"} & set(imported)

@@ -7,12 +7,12 @@ import transformers
 
 import tiny
 from benchmarks.memory import CASES, MODELS, traced_row
-from jobs.data.encoding import Encoder
-from jobs.data.examples import Example
-from jobs.memory.lengths import estimate_lengths
-from jobs.memory.shapes import read_shape
-from jobs.models.locate import ModelFiles
-from jobs.training.batches import size_of
+from retorta_ml.data.encoding import Encoder
+from retorta_ml.data.examples import Example
+from retorta_ml.memory.lengths import estimate_lengths
+from retorta_ml.memory.shapes import read_shape
+from retorta_ml.models.locate import ModelFiles
+from retorta_ml.training.batches import size_of
 
 
 @pytest.mark.slow

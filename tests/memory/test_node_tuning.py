@@ -10,14 +10,14 @@ import torch
 
 import tiny
 from benchmarks.memory_trace import LiveBytes
-from jobs.memory import probes
-from jobs.memory.readings import host_memory
-from jobs.memory.sizing import USEFUL_TOKENS, Sizing, confirm_sizing
-from jobs.memory.tuning import decide, tune_memory
-from jobs.memory.watch import MemoryWatch
-from jobs.models.loading import Model
-from jobs.models.network import Network
 from launcher.api import Config, Job, JobError, Memory, Refit, Train
+from retorta_ml.memory import probes
+from retorta_ml.memory.readings import host_memory
+from retorta_ml.memory.sizing import USEFUL_TOKENS, Sizing, confirm_sizing
+from retorta_ml.memory.tuning import decide, tune_memory
+from retorta_ml.memory.watch import MemoryWatch
+from retorta_ml.models.loading import Model
+from retorta_ml.models.network import Network
 
 MIB = 2**20
 
@@ -110,7 +110,7 @@ def test_tiny_probes_foresee_a_whole_step(kind, depth, recomputes):
 
 
 def test_a_small_budget_turns_checkpointing_on_and_a_smaller_is_refused_unprobed(monkeypatch):
-    monkeypatch.setattr("jobs.memory.tuning.host_memory", Node.memory)
+    monkeypatch.setattr("retorta_ml.memory.tuning.host_memory", Node.memory)
     model, node = model_of("gpt2", n_layer=8), Node(limit=32 * MIB)
     tune_memory(node, model, 256, distils=False)
     assert model.network.model.is_activation_checkpointing

@@ -14,7 +14,7 @@ from support import ROOT
 
 def copy_of_the_checkout(folder):
     ignored = shutil.ignore_patterns("__pycache__")
-    for name in ("launcher", "jobs", "conf", "envs", "slurm_templates"):
+    for name in ("launcher", "retorta_ml", "jobs", "conf", "envs", "slurm_templates"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)

@@ -70,7 +70,7 @@ def test_a_hang_is_noticed_with_the_stack_of_the_rank_that_waits(victim):
     (first,) = victim.finish()
     assert first["fault"] == "hang"
     stacks = victim.log().partition("rank 0:\n")[2]
-    assert "jobs/training/loop.py" in stacks
+    assert "retorta_ml/training/loop.py" in stacks
     assert "rank 1 gave no stack" in stacks
 
 

@@ -54,7 +54,7 @@ def test_awkward_names_and_paths_stay_text(cluster):
 
 def test_edits_and_upgrades_do_not_reach_a_queued_job(cluster):
     installed = cluster.folder / "installed"
-    for folder in ("launcher", "jobs", "conf", "slurm_templates"):
+    for folder in ("launcher", "retorta_ml", "jobs", "conf", "slurm_templates"):
         shutil.copytree(ROOT / folder, installed / folder)
     cluster.environment["PYTHONPATH"] = str(installed)
     blocker = fill_grafeno(cluster)

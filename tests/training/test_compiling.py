@@ -6,10 +6,10 @@ import itertools
 import pytest
 import torch
 
-from jobs.models import head, network
-from jobs.training import compiling
 from launcher.errors import Transient
 from results import COMPARABLE, assert_same_training
+from retorta_ml.models import head, network
+from retorta_ml.training import compiling
 from support import events_of
 
 pytestmark = pytest.mark.slow

@@ -9,16 +9,16 @@ from torch.nn.functional import cross_entropy, kl_div, mse_loss, softmax
 from torch.nn.utils.rnn import pad_sequence
 
 import tiny
-from jobs.data.encoding import Encoder
-from jobs.data.examples import Example
-from jobs.data.splits import Split
-from jobs.data.token_cache import tokenize
-from jobs.memory import estimate
-from jobs.models.network import Network
-from jobs.training.batches import MicroBatchLimit
-from jobs.training.losses import Distillation
-from jobs.training.objective import Objective
-from jobs.training.teacher import Teacher
+from retorta_ml.data.encoding import Encoder
+from retorta_ml.data.examples import Example
+from retorta_ml.data.splits import Split
+from retorta_ml.data.token_cache import tokenize
+from retorta_ml.memory import estimate
+from retorta_ml.models.network import Network
+from retorta_ml.training.batches import MicroBatchLimit
+from retorta_ml.training.losses import Distillation
+from retorta_ml.training.objective import Objective
+from retorta_ml.training.teacher import Teacher
 
 CUTS = [MicroBatchLimit(10**6), MicroBatchLimit(70), MicroBatchLimit(10**6, examples=1)]
 STEP = list(range(7))

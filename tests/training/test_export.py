@@ -9,11 +9,11 @@ import transformers
 from huggingface_hub import ModelCard
 
 import tiny
-from jobs.exporting import merging
-from jobs.training import stages
 from launcher.errors import JobError, RequestError
 from launcher.runs.folder import RunFolder
 from launcher.runtime import worker
+from retorta_ml.export import merging
+from retorta_ml.training import stages
 from support import events_of, write_jsonl
 
 pytestmark = pytest.mark.slow

@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from faulty import faulty_gpt2
-from jobs.training import checkpoint_files
-from jobs.training import checkpoints as checkpoints_module
-from jobs.training.checkpoints import Checkpoints
-from jobs.training.optimizer import Updater
 from launcher.api import Job, Train
 from launcher.errors import JobError
 from launcher.runtime.diagnosis import is_disk_full
 from results import COMPARABLE, assert_same_bits, assert_same_training, weights_of
+from retorta_ml.training import checkpoint_files
+from retorta_ml.training import checkpoints as checkpoints_module
+from retorta_ml.training.checkpoints import Checkpoints
+from retorta_ml.training.optimizer import Updater
 from support import events_of
 
 pytestmark = pytest.mark.slow

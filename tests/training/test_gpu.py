@@ -53,7 +53,7 @@ def test_distillation_follows_the_cpus_curve(train, kind, precision):
      ("llama", "refit.mode=always refit.new_tokens=37")],
 )  # fmt: skip
 def test_each_method_follows_the_cpus_curve_through_a_stop(train, caplog, monkeypatch, kind, method):
-    monkeypatch.setattr("jobs.training.samples._NEW_TOKENS", 4)
+    monkeypatch.setattr("retorta_ml.training.samples._NEW_TOKENS", 4)
     words = *distilling(kind), *method.split(), "train.samples=1"
     train(*words, "device=cuda", stop_at=2)
     on_gpu, on_cpu = train(*words, "device=cuda"), train(*words)
@@ -80,7 +80,7 @@ def test_a_checkpoint_holds_up_no_step_while_it_is_written(train):
 def test_8_bit_weights_keep_no_activations_under_gradient_checkpointing(tmp_path):
     import transformers
 
-    from jobs.models.quantization import prepare_quantized_layers, quantization_config
+    from retorta_ml.models.quantization import prepare_quantized_layers, quantization_config
 
     def kept_bytes(quantize):
         config = quantization_config(quantize, torch.bfloat16, "causal")

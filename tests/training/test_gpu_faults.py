@@ -6,9 +6,9 @@ import sys
 import torch
 
 from gpus import NEEDS_CUDA, needs_card, needs_stand_in
-from jobs.memory.readings import free_caches
-from jobs.training.meter import Meter
 from results import COMPARABLE, assert_same_training
+from retorta_ml.memory.readings import free_caches
+from retorta_ml.training.meter import Meter
 from support import ROOT, events_of
 
 pytestmark = NEEDS_CUDA

@@ -9,16 +9,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from gpus import NEEDS_CUDA, needs_card
-from jobs.memory import estimate
-from jobs.models.compiler import set_up_compiler
-from jobs.models.head import Head
-from jobs.models.loading import _add_lora
-from jobs.models.network import Network
-from jobs.training.batches import MicroBatchLimit
-from jobs.training.losses import Distillation, label_loss
-from jobs.training.objective import Objective
-from jobs.training.optimizer import Updater
 from launcher.api import Train
+from retorta_ml.memory import estimate
+from retorta_ml.models.compiler import set_up_compiler
+from retorta_ml.models.head import Head
+from retorta_ml.models.loading import _add_lora
+from retorta_ml.models.network import Network
+from retorta_ml.training.batches import MicroBatchLimit
+from retorta_ml.training.losses import Distillation, label_loss
+from retorta_ml.training.objective import Objective
+from retorta_ml.training.optimizer import Updater
 from test_exactness import STEP, family_of, gradient, make, plain_distillation, plain_logits, tokens_for
 
 pytestmark = NEEDS_CUDA

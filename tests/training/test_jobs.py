@@ -266,7 +266,7 @@ class TestTeacherCache:
         assert self.cached(second) == {"valid": (10, 0), "train": (86, 0)}
 
     def test_a_cached_teacher_is_not_run_in_any_step(self, train, monkeypatch):
-        from jobs.training.teacher import Teacher
+        from retorta_ml.training.teacher import Teacher
 
         train(*self.EPOCHS)
         prepared, prepare = [], Teacher.prepare

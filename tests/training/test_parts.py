@@ -7,13 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jobs.models.packing import make_spans
-from jobs.models.precision import choose_precision
-from jobs.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
-from jobs.training.cadence import plan_cadence, should_save
-from jobs.training.meter import advise
-from jobs.training.optimizer import Updater, lr_factor, total_norm
 from launcher.api import Train
+from retorta_ml.models.packing import make_spans
+from retorta_ml.models.precision import choose_precision
+from retorta_ml.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
+from retorta_ml.training.cadence import plan_cadence, should_save
+from retorta_ml.training.meter import advise
+from retorta_ml.training.optimizer import Updater, lr_factor, total_norm
 
 
 @given(

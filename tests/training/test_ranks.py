@@ -15,12 +15,12 @@ from hypothesis import strategies as st
 from torch.distributed import DistError
 
 import tiny
-from jobs.parallel import joining, ranks
-from jobs.parallel.gradients import Replicas
-from jobs.training.batches import deal
 from launcher.errors import Transient
 from ranked import on_ranks
 from results import COMPARABLE, assert_same_bits, assert_same_training
+from retorta_ml.distributed import joining, ranks
+from retorta_ml.distributed.gradients import Replicas
+from retorta_ml.training.batches import deal
 from support import events_of, write_jsonl
 
 GPT2 = ("job=finetune", "job.model={gpt2}")

@@ -8,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from jobs.data.encoding import IGNORED, Encoded
-from jobs.tokenizer import decision, growth
-from jobs.tokenizer.alignment import Alignment
-from jobs.tokenizer.memory_guard import reason_to_skip
-from jobs.training.losses import Distillation
 from launcher.api import Job, Memory
+from retorta_ml import vocabulary as growth
+from retorta_ml.data.encoding import IGNORED, Encoded
+from retorta_ml.tokenizer import decision
+from retorta_ml.tokenizer.alignment import Alignment
+from retorta_ml.tokenizer.memory_guard import reason_to_skip
+from retorta_ml.training.losses import Distillation
 from support import events_of, write_jsonl
 
 pytestmark = pytest.mark.slow

@@ -1,0 +1,1 @@
+"""The library: data, models, training. Its whole public surface is `retorta_ml.api`."""

@@ -1,0 +1,40 @@
+"""How much memory is free for training, and giving back what earlier stages left."""
+
+import dataclasses
+import gc
+
+import psutil
+import torch
+
+from launcher.api import Job, Memory
+from retorta_ml.memory.allocator import return_freed_memory
+
+
+def free_caches() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    return_freed_memory()
+
+
+def gpu_memory(device: torch.device) -> Memory:
+    """What torch holds in its cache is free, and what other processes hold is used."""
+    free, total = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return Memory(total, total - free - cached, "GPU")
+
+
+def host_memory(job: Job) -> Memory:
+    """With the weights that `from_pretrained` left mapped from their files.
+
+    Only Slurm's polling counts those, and only the pages that were read. Yet training makes trained weights
+    private, and frozen ones must stay in memory or be read from the disk in every step.
+    """
+    memory, process = job.memory(), psutil.Process()
+    mappings = process.memory_maps(grouped=False) if psutil.LINUX else []
+    uncounted = sum(
+        mapping.size - (mapping.rss if memory.source == "Slurm" else mapping.anonymous)
+        for mapping in mappings
+        if mapping.perms == "rw-p" and mapping.path.startswith("/") and ".so" not in mapping.path.rpartition("/")[2]
+    )
+    return dataclasses.replace(memory, used=memory.used + uncounted)

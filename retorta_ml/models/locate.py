@@ -1,0 +1,177 @@
+"""Finding a model's files, in a folder or on the hub, without torch. A cached model needs no network."""
+
+import dataclasses
+import functools
+import hashlib
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+from launcher.api import MissingInput, RequestError
+from retorta_ml.data.digests import sampled_digest
+
+Family = Literal["causal", "seq2seq", "classifier"]
+
+SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"), "classifier": ("label",)}
+"""The examples that each family learns from."""
+
+_CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".py")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    revision: str | None
+    """The hub's commit; None for a folder."""
+    base: "ModelFiles | None" = None
+    """What a LoRA result was trained on."""
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return self.base.config if self.base else _read_json(self.folder / "config.json")
+
+    @property
+    def pin(self) -> str:
+        """Changes whenever the model does."""
+        if self.revision:
+            return f"{self.name}@{self.revision}"
+        digest = hashlib.sha256()
+        for path in sorted(self.folder.iterdir()):
+            if path.suffix in _CONTENT_SUFFIXES and path.is_file():
+                digest.update(path.name.encode() + sampled_digest(path, blocks=256, block_size=4096))
+        return f"folder {digest.hexdigest()[:16]}"
+
+    @property
+    def is_quantized(self) -> bool:
+        return "quantization_config" in self.config
+
+    @property
+    def family(self) -> Family:
+        if self.config.get("is_encoder_decoder"):
+            return "seq2seq"
+        generative = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+        architectures = self.config.get("architectures") or ["ForCausalLM"]
+        return "causal" if architectures[0].endswith(generative) else "classifier"
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes of a trained classifier, in the order of its outputs."""
+        if not any(name.endswith("SequenceClassification") for name in self.config.get("architectures") or []):
+            return None
+        names = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        return [str(names[str(index)]) for index in range(len(names))]
+
+    @property
+    def max_positions(self) -> int | None:
+        if self.config.get("relative_attention_num_buckets"):
+            return None
+        positions = self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        return positions and positions - 2 * ("roberta" in self.config.get("model_type", ""))
+
+    @property
+    def layers(self) -> int | None:
+        keys = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
+        return next((self.config[key] for key in keys if self.config.get(key)), None)
+
+    @property
+    def overflows_fp16(self) -> bool:
+        return "t5" in self.config.get("model_type", "")
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Many models still ship code for an architecture that transformers has since taken in."""
+        if "auto_map" not in self.config:
+            return False
+        spec = importlib.util.find_spec("transformers")  # found, not imported
+        models = Path(spec.origin).parent / "models" if spec and spec.origin else None
+        return not (models and (models / self.config.get("model_type", "?").replace("-", "_")).is_dir())
+
+    @property
+    def has_chat_template(self) -> bool:
+        settings = self.tokenizer_folder / "tokenizer_config.json"
+        is_inline = settings.is_file() and bool(_read_json(settings).get("chat_template"))
+        return is_inline or settings.with_name("chat_template.jinja").is_file()
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.base.tokenizer_folder if self.base and not _has_tokenizer(self.folder) else self.folder
+
+
+def locate(name: str, key: str, *, download: bool = True, pin: str | None = None) -> ModelFiles:
+    """`name` is an absolute folder, `owner/model` or `owner/model@revision`. Only `download` gets weights."""
+    if Path(name).is_absolute():
+        folder, revision = Path(name), None
+        if not folder.is_dir():
+            raise MissingInput(f"{key}={name} is not a folder: check the path.")
+        if (folder / "run.json").is_file():
+            raise RequestError(f"{key}={name} is a run, not a model: add /model to the path.")
+    else:
+        name, _, wanted = (pin or name).partition("@")
+        folder = _cached(name, wanted or None) or _download(name, wanted or None, key, weights=download)
+        revision = folder.name
+    base = None
+    adapter_file = folder / "adapter_config.json"
+    if adapter_file.is_file() and (folder / "config.json").is_file():
+        base = ModelFiles(name, folder, revision)
+    elif adapter_file.is_file():
+        adapter = _read_json(adapter_file)
+        at = f"@{adapter['revision']}" if adapter.get("revision") else ""
+        base = locate(adapter["base_model_name_or_path"] + at, f"{key}'s base", download=download)
+    elif not (folder / "config.json").is_file():
+        raise RequestError(f"{key}={name} has no config.json: name a model in Hugging Face's format.")
+    files = ModelFiles(name, folder, revision, base)
+    if not _has_tokenizer(files.tokenizer_folder):
+        raise RequestError(f"{key}={name} has no tokenizer: save one there with save_pretrained.")
+    if (download or not revision) and not _has_weights(folder):
+        raise RequestError(f"{key}={name} lacks some of its weights: save or download it again.")
+    return files
+
+
+def _cached(name: str, revision: str | None) -> Path | None:
+    """By the cache's documented layout: the library's own lookup takes a fifth of a submission to import."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    reference = repository / "refs" / (revision or "main")
+    folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
+    has_config = any((folder / config).is_file() for config in ("config.json", "adapter_config.json"))
+    return folder if has_config and _has_weights(folder) and _has_tokenizer(folder) else None
+
+
+def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Path:
+    from retorta_ml.hub import downloads  # with the hub's client, which is slow to import
+
+    def fetch(patterns: list[str], revision: str | None) -> Path:
+        return downloads.download(name, "model", revision, patterns, f"{key}={name}", ignore="*/*")
+
+    with downloads.explained(name, "model", revision, f"{key}={name}"):
+        folder = fetch(_SMALL_FILES, revision)
+        for pattern in ("*model*.safetensors", "pytorch_model*.bin") if weights else ():
+            if not _has_weights(folder):
+                fetch([pattern], folder.name)
+        return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    for name in _WEIGHT_FILES:
+        index = folder / f"{name}.index.json"
+        shards = set(_read_json(index)["weight_map"].values()) if index.is_file() else {name}
+        if all((folder / shard).is_file() for shard in shards):
+            return True
+    return False
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise RequestError(f"{path} is damaged ({error}): save or download the model again.") from None

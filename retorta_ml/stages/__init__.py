@@ -1,0 +1,1 @@
+"""What recipes call, before the queue and in the job. Only this layer sees `Job` and `Preflight`."""

@@ -1,0 +1,152 @@
+"""Running the user's program as a child of the worker: it hears the stop request, and its end is passed on."""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import os
+import re
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+from launcher.api import Job, JobError, Stopped
+from retorta_ml.stages.program.command import search_path
+from retorta_ml.stages.program.folder import link_new_data
+
+_POLL_S = 0.2
+_LOOK_FOR_SAVES_S = 5.0
+_PR_SET_CHILD_SUBREAPER = 36
+# A program writes these even when it gets nowhere.
+_LOGS = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|core(\.\d+)?|logs?(\.txt)?|wandb|mlruns|__pycache__")
+_RESERVED_EXIT = 74  # the supervisor takes it for a full disk
+
+
+def run_program(job: Job, command: list[str]) -> None:
+    (work := job.path / "work").mkdir(exist_ok=True)
+    link_new_data(Path(json.loads((job.path / "run.json").read_bytes())["source"]), work)
+    job.event("command", shlex.join(command), command=command)
+    saves = _Saves(job, [job.checkpoints_dir, work])
+    if not job.config.debug:
+        _adopt_orphans()
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # `scancel --signal` reaches the program, and this process too
+    is_on_slurm = job.config.cluster.scheduler == "slurm" and not job.config.debug
+    guard = _start_guard() if is_on_slurm else None  # locally, the supervisor ends the worker's process group
+    try:
+        program = subprocess.Popen(command, cwd=work, env=_environment(job, work), process_group=guard)
+    except OSError as error:
+        raise JobError(f"Cannot start {command[0]} ({error.strerror}): is it in the job's environment?") from None
+
+    while program.poll() is None and not job.stop_requested:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            program.wait(_POLL_S)
+        saves.note_if_due()
+    if was_stopped := job.stop_requested:
+        _stop_all(job, signal.Signals[f"SIG{job.settings.stop_signal}"], guard)
+    saves.note()
+    if was_stopped:  # whatever its status, since a program that has saved commonly exits with 0
+        raise Stopped
+    if program.returncode:
+        _end_like(job, program.returncode)
+
+
+def _environment(job: Job, work: Path) -> dict[str, str]:
+    own = {
+        "RETORTA_RUN_DIR": job.path,
+        "RETORTA_CHECKPOINTS": job.checkpoints_dir,
+        "RETORTA_DEVICE": job.device,
+        "RETORTA_SEED": job.config.seed,
+        "RETORTA_CPUS": job.cpus,
+        "RANK": job.rank,
+        "LOCAL_RANK": job.local_rank,
+        "WORLD_SIZE": job.world_size,
+        "PATH": search_path(),
+        "PWD": work,
+    }
+    defaults = {"OMP_NUM_THREADS": str(job.cpus)}
+    return defaults | dict(os.environ) | {name: str(value) for name, value in own.items()}
+
+
+def _adopt_orphans() -> None:
+    """A signal ends a wrapping shell at once, and the program under it must still be waited for."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _start_guard() -> int:
+    """The leader of a process group, which kills it when this process ends, however that is.
+
+    Without cgroups Slurm loses track of orphans, and the program would run on beside its next attempt.
+    """
+    reader, _kept_open = os.pipe()
+    line = 'trap "" TERM INT HUP USR1 USR2; read -r _; kill -KILL 0'
+    return os.posix_spawn(
+        "/bin/sh", ["sh", "-c", line], {}, file_actions=[(os.POSIX_SPAWN_DUP2, reader, 0)], setpgroup=0
+    )
+
+
+def _stop_all(job: Job, number: signal.Signals, guard: int | None) -> None:
+    """Every process gets the signal, as under Slurm. How long they may take is for the supervisor to say."""
+    if processes := _descendants(guard):
+        job.log("stop", f"sending {number.name} to the program")
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+    while _descendants(guard):
+        time.sleep(_POLL_S / 4)
+
+
+def _descendants(guard: int | None) -> list[psutil.Process]:
+    running = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.pid != guard and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
+
+
+def _end_like(job: Job, status: int) -> NoReturn:
+    """So that the supervisor tells a kill, which it may retry, from an error, which it never does."""
+    if job.config.debug or status == _RESERVED_EXIT:
+        raise JobError(f"The program exited with status {status}: its log shows why.")
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core worth having is the program's
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    raise SystemExit(status)
+
+
+class _Saves:
+    """A file that a resumable program writes in its run is progress, which entitles it to another restart."""
+
+    def __init__(self, job: Job, folders: list[Path]) -> None:
+        self._job, self._folders = job, folders if job.settings.resumable and job.rank == 0 else []
+        self._newest, self._due = self._newest_file(), time.monotonic()
+
+    def note_if_due(self) -> None:
+        if time.monotonic() >= self._due:
+            self.note()
+
+    def note(self) -> None:
+        """Once in an attempt is enough."""
+        if self._newest_file() > self._newest:
+            self._job.event("checkpoint")
+            self._folders = []
+        self._due = time.monotonic() + _LOOK_FOR_SAVES_S
+
+    def _newest_file(self) -> int:
+        newest = 0
+        for parent, folders, names in (found for folder in self._folders for found in os.walk(folder)):
+            folders[:] = [name for name in folders if not _LOGS.fullmatch(name)]
+            for name in itertools.filterfalse(_LOGS.fullmatch, names):
+                with contextlib.suppress(OSError):
+                    newest = max(newest, Path(parent, name).lstat().st_mtime_ns)
+        return newest

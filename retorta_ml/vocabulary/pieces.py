@@ -1,0 +1,99 @@
+"""New pieces for Unigram and WordPiece.
+
+Merging proposes them, but these models segment by their own rules and need no stepping stones. So the grown
+model is tried on the corpus, and a piece that it never uses gives its place to the next.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tokenizers import Tokenizer
+
+from retorta_ml.vocabulary.bpe import candidates
+from retorta_ml.vocabulary.counting import Word
+from retorta_ml.vocabulary.guard import Guard
+from retorta_ml.vocabulary.mending import nearest_spelling
+from retorta_ml.vocabulary.merging import Merge
+from retorta_ml.vocabulary.splitting import Splitter
+from retorta_ml.vocabulary.vocabulary import Vocabulary
+
+# Enough for a Unigram piece to beat its parts, too little to upset other choices.
+_SCORE_BONUS = 1e-4
+_MAX_TRIALS = 4
+
+
+class _Piece(NamedTuple):
+    parts: list[int]
+    score: float
+
+
+def append_pieces(
+    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
+    words: Counter[Word],
+    new_tokens: int,
+    min_frequency: int,
+    guard: Guard,
+) -> None:
+    before = len(vocabulary.parts)
+    if vocabulary.kind == "WordPiece":
+        for token in _dead_ends(tokenizer, vocabulary):
+            vocabulary.append(token, nearest_spelling(vocabulary, token))
+    fixed = len(vocabulary.parts)
+    proposals = _describe(vocabulary, candidates(vocabulary, words, min_frequency, guard))
+    spellings = [word[0] + "".join(t.removeprefix(vocabulary.prefix) for t in word[1:]) for word in words]
+
+    chosen: dict[str, _Piece] = {}
+    for _ in range(_MAX_TRIALS):
+        if not (more := dict(itertools.islice(proposals, max(0, new_tokens - fixed - len(chosen))))):
+            break
+        chosen |= more
+        _append_all(vocabulary, chosen)
+        model = vocabulary.build().model
+        vocabulary.keep_first(fixed)
+        used = {token.value for word in guard.watch(spellings, every=4096) for token in model.tokenize(word)}
+        del model  # before the next is built
+        chosen = {token: piece for token, piece in chosen.items() if token in used}
+    if chosen:
+        _append_all(vocabulary, chosen)
+    else:
+        vocabulary.keep_first(before)
+
+
+def _append_all(vocabulary: Vocabulary, pieces: dict[str, _Piece]) -> None:
+    for token, piece in pieces.items():
+        vocabulary.append(token, piece.parts, piece.score)
+
+
+def _describe(vocabulary: Vocabulary, proposed: Iterable[str | Merge]) -> Iterator[tuple[str, _Piece]]:
+    scored = vocabulary.kind == "Unigram"
+    pieces: dict[str, _Piece] = {}
+
+    def look_up(token: str) -> _Piece:
+        return pieces.get(token) or _Piece(vocabulary.expand(token), vocabulary.score(token) if scored else 0)
+
+    for candidate in proposed:
+        if isinstance(candidate, str):
+            token, piece = candidate, _Piece(vocabulary.as_bytes(candidate), vocabulary.lowest_score)
+        else:
+            token, left, right = candidate.token, look_up(candidate.left), look_up(candidate.right)
+            piece = _Piece(left.parts + right.parts, left.score + right.score + _SCORE_BONUS)
+        pieces[token] = piece
+        yield token, piece
+
+
+def _dead_ends(tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
+    """Characters that WordPiece knows only inside longer pieces.
+
+    It never backtracks: a new piece that ended just before one would make a known word unknown.
+    """
+    split, prefix = Splitter(tokenizer), vocabulary.prefix
+    lacking: set[str] = set()
+    for token in vocabulary.ids:
+        spelling = token.removeprefix(prefix)
+        inside = {prefix + c for c in (spelling if token != spelling else spelling[1:])}
+        if (absent := {t for t in inside if t not in vocabulary.ids}) and split(spelling) == [spelling]:
+            lacking |= absent
+    return sorted(lacking)
