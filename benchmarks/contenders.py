@@ -128,10 +128,10 @@ def checking_gpus_once() -> Any:
 
 
 def run_here(words: list[str]) -> None:
-    from launcher.backends.local import run_in_process
-    from launcher.checking.checker import locate
-    from launcher.checking.request import make_request
     from launcher.config.compose import compose
+    from launcher.requests.checker import locate
+    from launcher.requests.request import make_request
+    from launcher.runtime.local import run_in_process
     from launcher.submission.freeze import Freezer
 
     request = make_request(compose(words).config, may_download=True)

@@ -7,7 +7,6 @@ keys, and two functions that are called before anything is queued: `check(prefli
 From a notebook, `submit`, `sweep`, `get_run` and `list_runs` give `Run`s.
 """
 
-from launcher.checking.preflight import Preflight
 from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
@@ -15,7 +14,7 @@ from launcher.config.units import format_bytes, parse_mib
 from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, is_out_of_gpu_memory, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
-from launcher.planning.estimates import Estimate, Place
+from launcher.requests.hooks import Estimate, Place, Preflight
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
 from launcher.text import detect_encoding

@@ -68,7 +68,7 @@ def _dispatch(argv: list[str]) -> int:
     words, own_command = argv[:end], argv[end + 1 :]
     if "--remote" in words:
         words.remove("--remote")
-        return int(importlib.import_module("launcher.remote").main(words + argv[end:]))
+        return int(importlib.import_module("launcher.commands.remote").main(words + argv[end:]))
     verb = words.pop(0) if words and words[0] in VERBS else None
     if verb is None and words and "=" not in words[0] and not words[0].startswith("-"):
         raise RequestError(f"{words[0]} is neither a key=value nor a verb: {suggest(words[0], VERBS)}")

@@ -21,8 +21,8 @@ from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
 from launcher.runs import folder, sweeps
+from launcher.runs.polling import watch
 from launcher.runs.status import Status, read_status
-from launcher.runs.watching import watch
 
 _ENTRY = """\
 import sys

@@ -13,17 +13,18 @@ from launcher.locations import forget_working_folder
 
 def main() -> None:
     forget_working_folder()
-    from launcher.backends import partitions, slurm
-    from launcher.checking.checker import locate
-    from launcher.checking.request import make_request
     from launcher.config.stored import load_config
     from launcher.errors import RequestError
-    from launcher.planning.planner import plan_request
-    from launcher.runtime.processes import frozen_command, frozen_environment
+    from launcher.requests.checker import locate
+    from launcher.requests.planner import plan_request
+    from launcher.requests.request import make_request
+    from launcher.runtime.frozen import frozen_command, frozen_environment
+    from launcher.slurm import partitions
+    from launcher.slurm.tools import on_compute_node
     from launcher.submission import freeze
 
     try:
-        if not slurm.on_compute_node():
+        if not on_compute_node():
             raise RequestError("This script would train on the login node: give it to sbatch.")
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
         run = locate(request)

@@ -8,12 +8,12 @@ import signal
 import socket
 from pathlib import Path
 
-from launcher.backends import slurm
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses
+from launcher.slurm.tools import call
 
 EXAMPLES = """\
   retorta cancel distill-1a2b3c4d
@@ -52,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _cancel_on_slurm(statuses: list[Status]) -> None:
     job_ids = [str(status.slurm_job_id) for status in statuses]
-    if job_ids and (answer := slurm.call("scancel", *job_ids)).returncode:
+    if job_ids and (answer := call("scancel", *job_ids)).returncode:
         raise RequestError(f"Slurm did not cancel ({answer.stderr.strip()}): try again, on the login node.")
     for status in statuses:  # without accounting, Slurm forgets an ended job within minutes
         run, job_id = RunFolder(Path(status.path)), status.slurm_job_id

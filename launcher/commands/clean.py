@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.commands.selection import add_run_arguments, select_runs, split_words
 from launcher.config.units import format_bytes
 from launcher.results.cleaning import Item, remove, size_of, survey

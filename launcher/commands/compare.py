@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.results.comparison import Comparison, brief_setting, compare

@@ -2,10 +2,21 @@
 
 import argparse
 import contextlib
+import dataclasses
 import re
 import shlex
+import typing
+from collections.abc import Iterator
+from typing import Any
 
-from launcher.completion import complete
+from launcher import cli
+from launcher.commands.selection import split_words
+from launcher.config.fields import rules_of, settings_in
+from launcher.config.schema import Config
+from launcher.config.sources import options_of
+from launcher.errors import RequestError
+from launcher.runs.folder import list_runs
+from launcher.runs.sweeps import list_sweeps
 
 EXAMPLES = """\
   eval "$(retorta completion bash)"      in ~/.bashrc
@@ -39,6 +50,9 @@ _retorta() {
 }
 compdef _retorta retorta
 """
+_GROUPS = ("cluster", "env", "job", "experiment")
+_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "export", "clean")
+_WITH_KEYS = (None, "plan", "data", "script", "fetch", "env", "doctor", "resume", "export")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,3 +88,99 @@ def _for_bash(word: str, begun: str, piece: str, quote: str) -> str:
         return piece + re.sub(r"[^\w+=:,./@%-]", r"\\\g<0>", rest)
     text = re.sub("'" if quote == "'" else r'[$`"\\!]', rf"{quote}\\\g<0>{quote}", rest)
     return piece + text + quote * text.endswith(quote)  # which bash would take for the closing one
+
+
+def complete(words: list[str], begun: str) -> list[str]:
+    """`words` are those before the one that is begun. With no answer, the shell offers files."""
+    if "--" in words:
+        return []
+    verb = words[0] if words and words[0] in cli.VERBS else None
+    found: list[str] = []
+    with contextlib.suppress(RequestError, OSError):  # a line that is still being typed may well be wrong
+        found.extend(_candidates(verb, words, begun))
+    return sorted({word for word in found if word.startswith(begun) and word.isprintable()})
+
+
+def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]:
+    if not words:
+        yield from cli.VERBS
+    if verb or begun.startswith("-") or (words and words[-1].startswith("-")):
+        actions = [action for action in cli.make_parser(verb)._actions if action.help != argparse.SUPPRESS]
+        if taking := next((a for a in actions if words and words[-1] in a.option_strings and a.nargs != 0), None):
+            yield from taking.choices or (_figures(words[:-1]) if words[-1] == "--by" else ())
+            return
+        if begun.startswith("-"):
+            yield from (flag for action in actions for flag in action.option_strings)
+            return
+        if len(words) == 1:
+            yield from (choice for action in actions if not action.option_strings for choice in action.choices or ())
+    if words == ["env"] and "=" not in begun and not begun.startswith("+"):
+        from launcher.commands.env import ACTIONS
+
+        yield from ACTIONS
+        return
+    if verb in _WITH_RUNS:
+        yield from _names(words)
+        if begun:
+            yield "runs_dir="
+    # Where names are the usual thing, a hundred keys would hide them.
+    if verb in _WITH_KEYS and (begun or (words and verb not in (*_WITH_RUNS, "env", "data"))):
+        plus = begun[: len(begun) - len(begun.lstrip("+"))]
+        groups = [word for word in words if word.lstrip("+").partition("=")[0] in _GROUPS and "=" in word]
+        groups = [*groups, "job=export"] if verb == "export" else groups
+        if plus and (named := [f"{plus}{group}=" for group in _GROUPS if group.startswith(begun.removeprefix(plus))]):
+            yield from named  # a plus is written for a group, and its keys would be in the way
+            return
+        yield from (plus + word for word in _settings(begun.removeprefix(plus), groups, words))
+
+
+def _names(words: list[str], *, with_sweeps: bool = True) -> list[str]:
+    runs_dir = split_words(words)[0]
+    sweeps = list_sweeps(runs_dir) if with_sweeps else []
+    return [*(run.name for run in list_runs(runs_dir)), *(sweep.name for sweep in sweeps)]
+
+
+def _figures(words: list[str]) -> list[str]:
+    runs = list_runs(split_words(words)[0])
+    return [name for run in runs for name in run.metrics()]
+
+
+def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
+    key, is_value, value = begun.partition("=")
+    if not is_value:
+        yield from (f"{group}=" for group in _GROUPS)
+        yield from (f"{key}=" for key in _fields(groups, with_job=begun.startswith("job.")))
+        return
+    chosen = value[: value.rfind(",") + 1]  # a sweep's earlier values
+    yield from (f"{key}={chosen}{option}" for option in _values(key, value.removeprefix(chosen), groups, words))
+
+
+def _values(key: str, begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
+    if key in _GROUPS:
+        yield from options_of(key)
+    elif key == "after":
+        yield from _names(words)
+    elif key == "partition":
+        yield from _composed(groups).cluster.partitions
+    elif key.startswith("job.") and begun.startswith("ru"):
+        yield from (f"run:{name}" for name in _names(words, with_sweeps=False))
+    if found := _fields(groups, with_job=key.startswith("job.")).get(key):
+        owner, field = found
+        hint = typing.get_type_hints(type(owner))[field.name]
+        yield from ("true", "false") if bool in (hint, *typing.get_args(hint)) else rules_of(field).choices
+
+
+def _fields(groups: list[str], *, with_job: bool) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
+    found = list(settings_in(Config()))
+    if with_job:
+        from launcher.requests.job_code import build_settings, find_job
+
+        job = _composed(groups).job
+        found += settings_in(build_settings(find_job(job["name"]).load_for_submission(), job), "job.")
+    return {key: (owner, field) for key, owner, field in found if key not in ("job", "planned")}
+
+
+def _composed(groups: list[str]) -> Config:
+    from launcher.config.compose import compose
+
+    return compose(groups, default_job="finetune").config

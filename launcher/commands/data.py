@@ -3,11 +3,11 @@
 import argparse
 import re
 
-from launcher.catalog import find_job
-from launcher.checking.chains import link_parents, unfinished_results
-from launcher.checking.request import settle
 from launcher.config.compose import compose
 from launcher.errors import RequestError
+from launcher.requests.chains import link_parents, unfinished_results
+from launcher.requests.job_code import find_job
+from launcher.requests.request import settle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

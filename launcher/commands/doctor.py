@@ -6,17 +6,17 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher.backends.partitions import LivePartition, query_live_partitions, query_settings
-from launcher.checking.request import settle
-from launcher.checking.tokens import refuse_tokens
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
+from launcher.config.access_tokens import refuse_tokens
 from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.doctor import hub, login
 from launcher.doctor.findings import Finding, from_refusal
-from launcher.doctor.measurements import keep_measurement
 from launcher.errors import RequestError
+from launcher.requests.request import settle
+from launcher.slurm.measurements import keep_measurement
+from launcher.slurm.partitions import LivePartition, query_live_partitions, query_settings
 
 EXAMPLES = """\
   retorta doctor +cluster=carbono
@@ -77,22 +77,25 @@ def _examine(config: Config, seconds: int | None) -> Iterator[Finding]:
 
 
 def _visit(config: Config, live: dict[str, LivePartition], seconds: int) -> Iterator[Finding]:
-    from launcher.doctor import verdicts, visits  # with submitit
+    from launcher.doctor import (
+        probe_findings,  # with submitit
+        probe_jobs,  # with submitit
+    )
 
     sent, slurm_cluster = [], query_settings().get("ClusterName", "")
-    for partition in visits.partitions_to_visit(config, live):
+    for partition in probe_jobs.partitions_to_visit(config, live):
         try:
-            sent.append(visits.send(config, partition, live, slurm_cluster))
+            sent.append(probe_jobs.send(config, partition, live, slurm_cluster))
         except RequestError as error:
             yield from_refusal("job", str(error), partition)
     if sent:
         jobs = ", ".join(f"{visit.job_id} in {visit.partition}" for visit in sent)
         print(f"Waiting for job {jobs}. After Ctrl-C, the next `doctor` takes them up.", file=sys.stderr, flush=True)
-    visits.wait(sent, seconds)
+    probe_jobs.wait(sent, seconds)
     for visit in sent:
         if answer := visit.answer:
             with contextlib.suppress(OSError):
                 keep_measurement(visit.question, answer)
-        yield from verdicts.judge_visit(visit)
+        yield from probe_findings.judge_visit(visit)
         if answer or not visit.is_live:
             visit.close()

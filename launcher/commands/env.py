@@ -7,14 +7,14 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from launcher.backends.script import render_activation, shell_word
-from launcher.checking.environment import ALL_PACKAGES, judge_environment
 from launcher.config.compose import compose
+from launcher.config.env_files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.config.schema import Config
 from launcher.config.sources import find_file
-from launcher.environments.files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.environments.inspection import conda_environments, inspect_environment, load_modules
+from launcher.environments.requirements import ALL_PACKAGES, judge_environment
 from launcher.errors import RequestError, suggest
+from launcher.slurm.script import render_activation, shell_word
 
 EXAMPLES = """\
   retorta env +cluster=carbono                   create the cluster's default environment, or follow its file

@@ -3,10 +3,10 @@
 import argparse
 import re
 
-from launcher.catalog import BUILT_IN, JobCode
-from launcher.checking.request import make_request
 from launcher.config.compose import compose
 from launcher.errors import RequestError
+from launcher.requests.job_code import BUILT_IN, JobCode
+from launcher.requests.request import make_request
 
 EXAMPLES = """\
   retorta fetch job=distill data.train=hf://datasets/openai/gsm8k/main

@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 
 from launcher import files
-from launcher.backends.partitions import query_live_partitions
-from launcher.backends.slurm import call
-from launcher.doctor.describing import Site, describe_site
+from launcher.doctor.cluster_file import Site, describe_site
 from launcher.environments.inspection import available_modules
 from launcher.errors import RequestError
+from launcher.slurm.partitions import query_live_partitions
+from launcher.slurm.tools import call
 
 EXAMPLES = """\
   retorta init mine          writes conf/cluster/mine.yaml, for +cluster=mine

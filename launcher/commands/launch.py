@@ -4,20 +4,20 @@ import argparse
 import dataclasses
 from typing import Any
 
-from launcher.backends.script import render_script
-from launcher.checking.chains import has_completed, parents_of
-from launcher.checking.checker import Checker, locate
-from launcher.checking.points import CheckedSweep, check_sweep
-from launcher.checking.request import Request, with_job_defaults
-from launcher.checking.resources import describe_resources
 from launcher.commands.outcome import conclude_run, conclude_sweep, print_points, talking
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.config.compose import compose
 from launcher.config.overrides import split_override
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
-from launcher.planning.places import runs_here
+from launcher.requests.chains import has_completed, parents_of
+from launcher.requests.checker import Checker, locate
+from launcher.requests.hardware import runs_here
+from launcher.requests.request import Request, with_job_defaults
+from launcher.requests.resources import describe_resources
+from launcher.requests.sweep import CheckedSweep, check_sweep
 from launcher.runs.folder import RunFolder
+from launcher.slurm.script import render_script
 from launcher.submission.freeze import Freezer
 from launcher.submission.launching import launch, start_of
 from launcher.submission.queueing import Ready, group_by_request, render_array

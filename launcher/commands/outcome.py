@@ -6,11 +6,11 @@ import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
 
-from launcher.commands.reporting import command_for, print_json, print_result
+from launcher.commands.output import command_for, print_json, print_result
 from launcher.runs.folder import RunFolder
+from launcher.runs.polling import watch
 from launcher.runs.status import Status, read_statuses
 from launcher.runs.sweeps import Sweep
-from launcher.runs.watching import watch
 
 
 @contextlib.contextmanager

@@ -5,17 +5,17 @@ import dataclasses
 import sys
 from typing import Any
 
-from launcher.backends import partitions
-from launcher.checking.request import make_unchecked_request
-from launcher.checking.resources import describe_resources, resolve_resources
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.config.compose import compose
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
-from launcher.planning.choice import Options, choose, describe_place, describe_settings
-from launcher.planning.estimates import Estimate, Place
-from launcher.planning.method import method_of
-from launcher.planning.planner import apply_choice, describe_refusal, gather_options
+from launcher.requests.choice import Options, choose, describe_place, describe_settings
+from launcher.requests.hooks import Estimate, Place
+from launcher.requests.method import method_of
+from launcher.requests.planner import apply_choice, describe_refusal, gather_options
+from launcher.requests.request import make_unchecked_request
+from launcher.requests.resources import describe_resources, resolve_resources
+from launcher.slurm import partitions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher import files
 from launcher.commands.compare import add_ranking_argument
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.commands.selection import add_run_arguments, split_words
 from launcher.commands.show import named_or_newest
 from launcher.errors import RequestError

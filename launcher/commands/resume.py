@@ -2,11 +2,11 @@
 
 import argparse
 
-from launcher.checking.checker import needs_start, read_existing
 from launcher.commands.outcome import conclude_run, conclude_sweep, talking
 from launcher.commands.selection import split_words
 from launcher.config.overrides import is_override
 from launcher.errors import RequestError
+from launcher.requests.checker import needs_start, read_existing
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import read_status
 from launcher.runs.sweeps import Sweep, find_runs, find_sweep

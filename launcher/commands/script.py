@@ -4,15 +4,15 @@ import argparse
 import dataclasses
 import sys
 
-from launcher.backends import partitions
-from launcher.backends.script import render_portable_script
-from launcher.checking.request import make_request, with_job_defaults
-from launcher.checking.resources import resolve_resources
 from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
-from launcher.planning.method import method_of, with_method
-from launcher.planning.planner import plan_request
+from launcher.requests.method import method_of, with_method
+from launcher.requests.planner import plan_request
+from launcher.requests.request import make_request, with_job_defaults
+from launcher.requests.resources import resolve_resources
+from launcher.slurm import partitions
+from launcher.slurm.script import render_portable_script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
-from launcher.commands.reporting import print_json
+from launcher.commands.output import print_json
 from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.results.history import History, format_figure, format_setting, read_histories

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher import __version__, files
-from launcher.checking.identity import digest
-from launcher.checking.tokens import holds_token
+from launcher.config.access_tokens import holds_token
 from launcher.config.sources import find_file, fingerprint, read_yaml
+from launcher.requests.identity import digest
 
 
 def merged_files(choices: dict[str, str]) -> tuple[dict[str, Any], dict[str, str | None]]:

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import psutil
 
-from launcher.backends.parsing import parse_version
-from launcher.backends.partitions import LivePartition
-from launcher.backends.slurm import call, is_configured
-from launcher.checking.environment import ALL_PACKAGES, judge_environment
-from launcher.checking.limits import find_closed_door
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes
 from launcher.doctor import hub
 from launcher.doctor.findings import Finding, from_refusal
 from launcher.environments.inspection import inspect_environment, load_modules
+from launcher.environments.requirements import ALL_PACKAGES, judge_environment
 from launcher.errors import RequestError, suggest
+from launcher.slurm.limits import find_closed_door
+from launcher.slurm.parsing import parse_version
+from launcher.slurm.partitions import LivePartition
+from launcher.slurm.tools import call, is_configured
 
 _OLDEST_SLURM, _NEWEST_SLURM = (20, 11), (25, 99)
 # A small model's checkpoints, with the optimizer's state, take several gigabytes.

@@ -13,9 +13,9 @@ from typing import Any
 from launcher import files
 from launcher.config.stored import load_config
 from launcher.doctor import hub
-from launcher.doctor.measurements import keep_measurement
 from launcher.node import allocation, cgroup
 from launcher.node.gpu_check import check_gpus
+from launcher.slurm.measurements import keep_measurement
 
 
 def examine(folder: Path) -> dict[str, Any]:

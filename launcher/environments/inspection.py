@@ -7,11 +7,11 @@ import re
 import subprocess
 from collections.abc import Iterable
 
-from launcher.backends.script import job_python, render_activation, shell_word
+from launcher.config.env_files import BUILD_SCRIPT, environment_files, file_of
 from launcher.config.schema import Config
-from launcher.environments.files import BUILD_SCRIPT, environment_files, file_of
 from launcher.errors import RequestError
 from launcher.locations import shipped
+from launcher.slurm.script import job_python, render_activation, shell_word
 
 IMPORT_NAMES = {"pyyaml": "yaml", "nvidia-ml-py": "pynvml"}
 _TIMEOUT_S = 120

@@ -5,8 +5,8 @@ import re
 from typing import Literal
 
 from launcher.config.units import format_bytes
-from launcher.node.matching import reaches_outside_allocation, resolve_visible
 from launcher.node.readings import Gpu, Readings
+from launcher.node.visible_devices import reaches_outside_allocation, resolve_visible
 
 _OCCUPIED_SHARE = 0.5
 _NOTABLE_SHARE = 0.1  # well above what the driver reserves for itself

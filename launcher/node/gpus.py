@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from launcher.node import allocation, cuda
 from launcher.node.faults import gpu_fault
-from launcher.node.matching import find_card, reaches_outside_allocation
 from launcher.node.probe import Probe, ProbeError
 from launcher.node.readings import Driver, Gpu, Readings, Torch
+from launcher.node.visible_devices import find_card, reaches_outside_allocation
 
 CALL_LIMIT_S = 60.0  # without persistence mode, a healthy driver takes seconds to wake each card
 IMPORT_LIMIT_S = 600.0  # torch is gigabytes, often on a cold network file system

@@ -1,5 +1,1 @@
-"""`--remote`: the same command, carried out over ssh by the Retorta that is set up on the cluster."""
-
-from launcher.remote.command import main
-
-__all__ = ["main"]
+"""What `--remote` needs: one ssh login, and the files that go over it."""

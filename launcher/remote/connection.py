@@ -18,7 +18,7 @@ from launcher.errors import RequestError
 LOST = 255
 """ssh's own exit status."""
 
-_SCRIPT = Path(__file__).with_name("there.sh")
+_SCRIPT = Path(__file__).with_name("login_node.sh")
 _START = b"retorta-remote-starts\n"
 # Whatever the user's config says, these sessions carry bytes.
 _PLAIN_SESSION = ("-T", "-o", "RemoteCommand=none", "-o", "ClearAllForwardings=yes")
@@ -35,7 +35,7 @@ class Connection:
 
     @contextlib.contextmanager
     def call(self, function: str, *arguments: str) -> Iterator["Call"]:
-        """Start a function of there.sh. Its stderr is ours."""
+        """Start a function of login_node.sh. Its stderr is ours."""
         words = shlex.join([function, *arguments])
         script = f"{_SCRIPT.read_text()}\nenter {shlex.quote(self.folder)}\necho {_START.decode()}{words}"
         # A login shell has Slurm on its path. The user's own shell may be csh, which reads few quotings as bash does.

@@ -16,18 +16,18 @@ from launcher import files
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost
-from launcher.remote.luggage import Luggage
+from launcher.remote.uploads import Uploads
 
 Record = dict[str, dict[str, Any]]
 """By a file's name there: its `stamp` (size and whole seconds), `exact` time, and the `origin` and `source` here."""
 
 
-def send(connection: Connection, luggage: Luggage, *, refresh: bool = False) -> str:
+def send(connection: Connection, uploads: Uploads, *, refresh: bool = False) -> str:
     """Make the files there what they are here. The answer changes whenever one of them does.
 
     With `refresh`, that goes for all that earlier commands have sent too.
     """
-    wanted, origin = luggage.files, f"{socket.gethostname()}:{Path.cwd()}"
+    wanted, origin = uploads.files, f"{socket.gethostname()}:{Path.cwd()}"
     if refresh:
         earlier = {
             name: Path(s["source"]) for name, s in _inventory(connection, [])[0].items() if s["origin"] == origin
@@ -53,7 +53,7 @@ def send(connection: Connection, luggage: Luggage, *, refresh: bool = False) -> 
     changed = [name for name in wanted if now[name] != before.get(name) or name not in stamps]
     # What is gone here must go there too, or a folder of data or of configs would keep it.
     gone = [name for name, sent in before.items() if sent["origin"] == origin and not Path(sent["source"]).exists()]
-    gone = [name for name in gone if name not in wanted and luggage.mirrors(Path(before[name]["source"]))]
+    gone = [name for name in gone if name not in wanted and uploads.mirrors(Path(before[name]["source"]))]
     if changed or gone:
         there = _inventory(connection, gone)[1] if gone else {}
         deleted = [name for name in gone if there.get(name) == before[name]["stamp"]]

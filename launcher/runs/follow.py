@@ -10,8 +10,8 @@ from typing import Any, TextIO
 
 from launcher import files
 from launcher.runs.folder import RunFolder
+from launcher.runs.polling import watch
 from launcher.runs.status import Status
-from launcher.runs.watching import watch
 
 
 def follow(

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Literal
 
-from launcher.backends import slurm
 from launcher.runs.folder import Attempt, RunFolder, Submission
 from launcher.runtime.diagnosis import cause_in_log
+from launcher.slurm.tools import UNREACHABLE, JobState
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
 LOST = "It was killed, or its node went down."
@@ -58,7 +58,7 @@ def read_record(run: RunFolder) -> Record:
     return Record(run.submission(), run.attempts())
 
 
-def decide(record: Record, job: slurm.JobState, alive: bool, log: str) -> tuple[State, str | None]:
+def decide(record: Record, job: JobState, alive: bool, log: str) -> tuple[State, str | None]:
     """`job` is Slurm's word on the run's job; `alive` tells if a local run's process is still there."""
     attempt = record.attempt
     if attempt and (attempt.outcome == "completed" or attempt.outcome == "failed"):
@@ -68,11 +68,11 @@ def decide(record: Record, job: slurm.JobState, alive: bool, log: str) -> tuple[
     if record.slurm_job_id is None:
         return _decide_local(record, alive, log)
     is_open = attempt is not None and attempt.is_open
-    if job.is_running or (job is slurm.UNREACHABLE and is_open and not record.was_cancelled):
+    if job.is_running or (job is UNREACHABLE and is_open and not record.was_cancelled):
         return "running", None
     if record.was_cancelled or job.state == "CANCELLED":
         return "cancelled", "The job was cancelled."
-    if job.is_waiting or job is slurm.UNREACHABLE:
+    if job.is_waiting or job is UNREACHABLE:
         return "pending", _why_pending(job.reason)
     if job.state == "COMPLETED" and is_open:
         return "completed", None  # a network file system shows the attempt's end a little late

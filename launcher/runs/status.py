@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher import files
-from launcher.backends import slurm
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.liveness import has_waiter, is_alive
 from launcher.runs.state import LOST, Record, State, decide, read_record
+from launcher.slurm.tools import UNREACHABLE, Queue, query_queue
 
 _LOG_TAIL_BYTES = 8192
 
@@ -50,7 +50,7 @@ def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
         run for run, r in records.items() if r.slurm_job_id and not (r.attempt and r.attempt.outcome == "completed")
     ]
     unsettled = [str(records[run].slurm_job_id) for run in asked if not records[run].is_settled]
-    queue = slurm.query_queue({run.path.stat().st_uid for run in asked}, unsettled) if asked else slurm.Queue()
+    queue = query_queue({run.path.stat().st_uid for run in asked}, unsettled) if asked else Queue()
     statuses: dict[RunFolder, Status] = {}
     for run, record in records.items():
         status = _status(run, record, queue)
@@ -75,13 +75,13 @@ def _read_with_parents(run: RunFolder, records: dict[RunFolder, Record], childre
     records[run] = record
 
 
-def _status(run: RunFolder, record: Record, queue: slurm.Queue) -> Status:
+def _status(run: RunFolder, record: Record, queue: Queue) -> Status:
     alive = is_alive(run, record.attempt) if record.attempt else has_waiter(record.submission)
     # Read again: a run that ended a moment ago has since written how.
     latest = record if record.is_settled else read_record(run)
     log = "" if latest.is_settled else files.read_tail(run.log_file, _LOG_TAIL_BYTES, latest.submission.log_offset)
     job_id = latest.slurm_job_id
-    job = queue.jobs.get(job_id or "", slurm.UNREACHABLE)
+    job = queue.jobs.get(job_id or "", UNREACHABLE)
     state, cause = decide(latest, job, alive or latest.attempt != record.attempt, log)
     progress = files.read_json(run.progress_file) or {}
     attempts = _told(latest, state, cause, progress)

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher import files
-from launcher.backends import slurm
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.liveness import has_heartbeat, is_alive
 from launcher.runs.state import LOST
 from launcher.runtime.log import log
 from launcher.runtime.ranks import Report, node_name, read_reports
 from launcher.runtime.recovery import Decision
+from launcher.slurm.tools import query_queue
 
 _RESERVE_BYTES = 256 * 1024
 
@@ -51,7 +51,7 @@ def _still_owns(run: RunFolder, attempt: Attempt, own_job_id: str | None) -> boo
         return is_alive(run, attempt)
     if not attempt.is_open or attempt.slurm_job_id == own_job_id:
         return False
-    job = slurm.query_queue([run.path.stat().st_uid], [attempt.slurm_job_id]).jobs.get(attempt.slurm_job_id)
+    job = query_queue([run.path.stat().st_uid], [attempt.slurm_job_id]).jobs.get(attempt.slurm_job_id)
     return job.is_running if job else has_heartbeat(run, attempt)
 
 

@@ -6,10 +6,10 @@ import re
 import signal
 from collections.abc import Sequence
 
-from launcher.backends.own_job import OwnJob
 from launcher.errors import JobError, RequestError, Transient, is_out_of_gpu_memory
 from launcher.runs.folder import Fault
 from launcher.runtime.ranks import Report
+from launcher.slurm.current_job import CurrentJob
 
 DISK_FULL = "The disk or quota is full: free some space, then continue the run."
 DISK_FULL_EXIT = 74  # EX_IOERR, since a full disk may take no report
@@ -55,7 +55,7 @@ class Evidence:
     stop_requested: bool = False  # by either of those, or by a signal to a rank
     silent_for: str | None = None  # set if it was killed as hung
     kernel_killed_for_memory: bool = False
-    job: OwnJob | None = None  # Slurm's word on the job afterwards, if it answers
+    job: CurrentJob | None = None  # Slurm's word on the job afterwards, if it answers
     log: str = ""
 
 

@@ -10,12 +10,12 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.node import budget
-from launcher.results import tensorboard
 from launcher.runs.folder import RunFolder
 from launcher.runs.follow import describe_progress
+from launcher.runtime import tensorboard
 from launcher.runtime.attempts import since_started_by_hand
+from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.log import log
-from launcher.runtime.pulse import Pulse
 from launcher.runtime.ranks import Rank
 from launcher.runtime.recovery import count
 
@@ -41,11 +41,11 @@ class Job:
     shrinks: int
     """How often to halve the micro-batch, after attempts that called `offer_to_shrink` ran out of memory."""
 
-    def __init__(self, run: RunFolder, config: Config, rank: Rank, pulse: Pulse) -> None:
+    def __init__(self, run: RunFolder, config: Config, rank: Rank, heartbeat: Heartbeat) -> None:
         self.config = config
         self.rank, self.local_rank, self.world_size = rank.number, rank.local_number, rank.world_size
         self.shrinks = count(since_started_by_hand(run), "shrink")
-        self._pulse = pulse
+        self._heartbeat = heartbeat
         self.inputs = run.manifest()["inputs"]
         self._run = run
         # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
@@ -85,16 +85,16 @@ class Job:
 
     def alive(self) -> None:
         """Say that this is no hang, in long work that neither reports progress nor reads or writes."""
-        self._pulse.beat()
+        self._heartbeat.beat()
 
     def may_spin(self) -> None:
         """Say that CPU time is no sign of life from now on, as a rank that waits for NCCL keeps a core busy."""
-        self._pulse.may_spin = True
+        self._heartbeat.may_spin = True
 
     def offer_to_shrink(self) -> None:
         """Say that, should memory run out, an attempt with one more of `shrinks` would need less."""
-        if not self._pulse.report.offers_to_shrink:
-            self._pulse.update(offers_to_shrink=True)
+        if not self._heartbeat.report.offers_to_shrink:
+            self._heartbeat.update(offers_to_shrink=True)
 
     def log(self, topic: str, message: str) -> None:
         self.alive()
@@ -122,7 +122,7 @@ class Job:
     ) -> str:
         """Feed the progress bar and `status`, and return their text. Cheap enough for every step."""
         self.alive()
-        self._pulse.counts_cpu = step >= total_steps
+        self._heartbeat.counts_cpu = step >= total_steps
         now = time.monotonic()
         first_step, first_time = self._first_progress = self._first_progress or (step, now)
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None

@@ -4,8 +4,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from launcher.backends import slurm
 from launcher.config.schema import Config
+from launcher.slurm.tools import query_address
 
 _LOOPBACK = "127.0.0.1"
 
@@ -14,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 def rendezvous(config: Config, node: str) -> Iterator[dict[str, str]]:
     """Rank 0 runs on `node`, beside the supervisor."""
     # A node's name does not always resolve, but the address that Slurm reaches it by does.
-    address = _LOOPBACK if config.nodes == 1 else slurm.query_address(node) or node
+    address = _LOOPBACK if config.nodes == 1 else query_address(node) or node
     with socket.socket() as reservation:
         # Bound but not listening: rank 0 can take the port, and the kernel offers it to no other job.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

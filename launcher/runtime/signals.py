@@ -5,14 +5,14 @@ import os
 import signal
 
 from launcher.runs.folder import RunFolder
-from launcher.runtime.crew import Crew
+from launcher.runtime.rank_processes import RankProcesses
 
 _END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Signals:
     def __init__(self, run: RunFolder) -> None:
-        self.crew: Crew | None = None
+        self.processes: RankProcesses | None = None
         self._run = run
         self._received: set[int] = set()
         for number in (*_END_SIGNALS, signal.SIGUSR1):
@@ -45,7 +45,7 @@ class Signals:
 
     def _pause(self, _number: int, _frame: object) -> None:
         """Ctrl-Z does not reach the ranks, which have process groups of their own."""
-        if crew := self.crew:
-            crew.signal_groups(signal.SIGSTOP)
+        if processes := self.processes:
+            processes.signal_groups(signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
-            crew.signal_groups(signal.SIGCONT)
+            processes.signal_groups(signal.SIGCONT)

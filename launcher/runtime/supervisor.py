@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from launcher.backends import bad_nodes, own_job, slurm
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.node import allocation
@@ -20,20 +19,22 @@ from launcher.runtime import recovery
 from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand, was_cancelled
 from launcher.runtime.diagnosis import DISK_FULL, Ending, Evidence, diagnose, diagnose_error, is_disk_full
 from launcher.runtime.log import start_log
+from launcher.runtime.monitor import run_attempt
 from launcher.runtime.recovery import Decision, Situation
 from launcher.runtime.requeue import requeue
 from launcher.runtime.signals import Signals
-from launcher.runtime.watch import run_attempt
+from launcher.slurm import bad_nodes, current_job
+from launcher.slurm.tools import expand_nodes, on_compute_node
 
 
 def supervise(run: RunFolder) -> int:
     """The exit status: 0 only if nothing is left to do, so that Slurm never shows a failure as COMPLETED."""
     config = run.config()
     on_slurm = config.cluster.scheduler == "slurm"
-    if on_slurm and not slurm.on_compute_node():
+    if on_slurm and not on_compute_node():
         print("retorta: This script would train on the login node: give it to sbatch.", file=sys.stderr)
         return 2
-    job_id, attempt = own_job.job_id() if on_slurm else None, None
+    job_id, attempt = current_job.job_id() if on_slurm else None, None
     signals = None
     while attempt := claim(run, job_id, attempt):
         signals = signals or Signals(run)
@@ -60,7 +61,7 @@ def supervise(run: RunFolder) -> int:
         if decision.outcome == "requeued":
             signals.ignore()
             mib = situation.more_mib if decision.remedy == "more_memory" else None
-            requeue(run, attempt, own_job.Change(mib, _excluded(evidence, ending)))
+            requeue(run, attempt, current_job.Change(mib, _excluded(evidence, ending)))
         if decision.outcome != "retried":
             break
     return 0 if run.attempts()[-1].outcome == "completed" else 1
@@ -93,12 +94,12 @@ def _more_memory(config: Config, attempts: Sequence[Attempt]) -> int | None:
         ceiling = parse_mib(config.recovery.max_mem)
     else:
         ceiling = mib * 2 ** (recovery.MEMORY_DOUBLINGS - recovery.count(attempts, "more_memory"))
-    more = int(min(2 * mib, ceiling, own_job.largest_node_mib() or ceiling))
+    more = int(min(2 * mib, ceiling, current_job.largest_node_mib() or ceiling))
     return more if more > mib else None
 
 
 def _excluded(evidence: Evidence, ending: Ending) -> tuple[str, ...]:
-    before = slurm.expand_nodes(evidence.job.excluded) if evidence.job else []
+    before = expand_nodes(evidence.job.excluded) if evidence.job else []
     return tuple(sorted({*before, *ending.nodes}))
 
 

@@ -15,17 +15,17 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
-from launcher.checking.chains import check_in_job
 from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
 from launcher.node.libraries import set_library_defaults
+from launcher.requests.chains import check_in_job
+from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
 from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
-from launcher.runtime.gpu_sharing import check_node, wait_for_all_nodes
+from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.job import Job
 from launcher.runtime.log import start_log
-from launcher.runtime.pulse import Pulse
+from launcher.runtime.node_check import check_node, wait_for_all_nodes
 from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
 
 _RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "safetensors", "numpy")
@@ -41,10 +41,10 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
     set_library_defaults()
     name = config.job["name"]
     code = find_job(name) if config.debug else JobCode(name, BUILT_IN)  # frozen beside this package
-    pulse = Pulse(Report(rank.number, node_name()), report_file(run, attempt, rank.number))
+    heartbeat = Heartbeat(Report(rank.number, node_name()), report_file(run, attempt, rank.number))
     if is_worker:
-        pulse.start(parse_seconds(config.recovery.hang_after, "recovery.hang_after"))
-    job = Job(run, config, rank, pulse)
+        heartbeat.start(parse_seconds(config.recovery.hang_after, "recovery.hang_after"))
+    job = Job(run, config, rank, heartbeat)
     try:
         with contextlib.chdir(run.path):
             job.event("environment", python=platform.python_version(), packages=_package_versions())
@@ -53,24 +53,26 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
                 raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
             if not config.job["resumable"]:
                 wait_for_all_nodes(run, attempt, rank)
-            job.device, pulse.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
-            pulse.update(device=job.device)
+            job.device, heartbeat.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
+            heartbeat.update(device=job.device)
             module = code.load()
             job.settings = build_settings(module, config.job)
             check_in_job(job, module)
             _run(module, job)
     except Stopped:
-        pulse.update(end="stopped")
+        heartbeat.update(end="stopped")
         raise
     except Exception as error:
         if is_disk_full(error):
             run.reserve_file.unlink(missing_ok=True)
         ending = diagnose_error(error, rank.world_size)
-        pulse.update(end="raised", fault="node" if isinstance(error, _NodeFault) else ending.fault, cause=ending.cause)
+        heartbeat.update(
+            end="raised", fault="node" if isinstance(error, _NodeFault) else ending.fault, cause=ending.cause
+        )
         with contextlib.suppress(OSError):
             job.event("error", cause=ending.cause)
         raise
-    pulse.update(end="completed")
+    heartbeat.update(end="completed")
 
 
 def _run(module: ModuleType, job: Job) -> None:

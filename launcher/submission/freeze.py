@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher import __version__, files
-from launcher.backends.script import render_script
-from launcher.catalog import JobCode
-from launcher.checking.request import Request
 from launcher.config.schema import Config
 from launcher.config.stored import dump_yaml, load_yaml
 from launcher.errors import RequestError
+from launcher.requests.job_code import JobCode
+from launcher.requests.request import Request
 from launcher.runs.folder import FORMAT_VERSION, RunFolder
+from launcher.slurm.script import render_script
 
 _WORK = "work"
 

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from launcher.checking.chains import parents_of
-from launcher.checking.checker import Checker, check_place, locate, needs_start, read_existing
-from launcher.checking.identity import differing_keys
-from launcher.checking.request import Request
-from launcher.commands.reporting import command_for
+from launcher.commands.output import command_for
 from launcher.config.compose import compose
 from launcher.errors import RequestError
+from launcher.requests.chains import parents_of
+from launcher.requests.checker import Checker, check_place, locate, needs_start, read_existing
+from launcher.requests.identity import differing_keys
+from launcher.requests.request import Request
 from launcher.runs.folder import RunFolder
 from launcher.runs.follow import wait_for
 from launcher.runs.status import Status, read_status

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher import files
-from launcher.backends.script import render
-from launcher.checking.resources import describe_resources
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.requests.resources import describe_resources
 from launcher.runs.folder import RunFolder, Submission
 from launcher.runs.sweeps import Points, Sweep, describe_point
+from launcher.slurm.script import render
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Ready:
 def queue(runs: Sequence[Ready], sweep: Sweep | None) -> Iterator[Ready]:
     """Yield each run once Slurm has it."""
     for group in group_by_request(runs) if sweep else [[ready] for ready in runs]:
-        from launcher.backends.submit import submit  # submitit takes 0.15 s to import
+        from launcher.slurm.submit import submit  # submitit takes 0.15 s to import
 
         first = group[0]
         # Read before the job can start, and add an attempt.

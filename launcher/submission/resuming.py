@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher import __version__
-from launcher.catalog import BUILT_IN, JobCode, build_settings, find_job
-from launcher.checking.chains import link_parents, parents_of, unlink_parents
-from launcher.checking.checker import Checker, check_place
-from launcher.checking.request import Request, settle
 from launcher.config.compose import Composed
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.requests.chains import link_parents, parents_of, unlink_parents
+from launcher.requests.checker import Checker, check_place
+from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
+from launcher.requests.request import Request, settle
 from launcher.runs.folder import RunFolder
 from launcher.submission import freeze
 from launcher.submission.changes import apply_changes, list_changes, read_changes, refuse_changes

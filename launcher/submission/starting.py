@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from launcher import files
-from launcher.checking.checker import needs_start, read_existing
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.planning.places import runs_here
+from launcher.requests.checker import needs_start, read_existing
+from launcher.requests.hardware import runs_here
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status
 from launcher.runs.sweeps import Points, Sweep
-from launcher.submission.claim import claiming
+from launcher.submission.local_queue import run_in_turn, take_place
+from launcher.submission.lock import claiming
 from launcher.submission.queueing import Ready, queue
-from launcher.submission.turns import run_in_turn, take_place
 
 
 @dataclasses.dataclass(frozen=True)

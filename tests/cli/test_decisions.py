@@ -2,9 +2,9 @@
 
 import pytest
 
-from launcher.backends.slurm import FORGOTTEN, UNREACHABLE, JobState
 from launcher.runs.folder import Attempt, RunFolder, Submission
 from launcher.runs.state import Record, decide
+from launcher.slurm.tools import FORGOTTEN, UNREACHABLE, JobState
 
 
 def attempt(outcome=None, job="7"):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.backends.script import shell_word
+from launcher.slurm.script import shell_word
 from support import ROOT, missing
 
 AWKWARD = "ação \"1\" 'b' $HOME `id` #2 %j “c”"

@@ -8,12 +8,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.backends.accounting import parse_accounting
-from launcher.backends.parsing import parse_gpus, parse_limit_minutes, parse_tres, parse_version
-from launcher.backends.partitions import parse_partitions
-from launcher.checking.resources import resolve_resources
 from launcher.config.compose import compose
 from launcher.errors import RequestError
+from launcher.requests.resources import resolve_resources
+from launcher.slurm.accounting import parse_accounting
+from launcher.slurm.parsing import parse_gpus, parse_limit_minutes, parse_tres, parse_version
+from launcher.slurm.partitions import parse_partitions
 from support import ROOT
 
 

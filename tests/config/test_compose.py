@@ -4,11 +4,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from launcher.checking.request import with_job_defaults
 from launcher.config.compose import compose
 from launcher.config.sources import options_of
 from launcher.config.stored import dump_yaml, load_config
 from launcher.errors import RequestError
+from launcher.requests.request import with_job_defaults
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@ import functools
 
 import pytest
 
-from launcher.backends.partitions import parse_partitions
-from launcher.checking.resources import known_partitions, resolve_resources
 from launcher.config.compose import compose
 from launcher.config.site import Partition
 from launcher.errors import RequestError
+from launcher.requests.resources import known_partitions, resolve_resources
+from launcher.slurm.partitions import parse_partitions
 
 LIVE = parse_partitions(
     "metano|2-00:00:00|2|64|128000|gpu:a30:2(S:0-1)|(null)\n"

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from launcher.node.matching import resolve_visible
 from launcher.node.readings import Card
+from launcher.node.visible_devices import resolve_visible
 
 CARDS = [
     Card(0, "GPU-aa11"),

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from launcher.backends.own_job import OwnJob
 from launcher.runs.folder import Attempt, Fault
 from launcher.runtime.diagnosis import Ending, Evidence, diagnose, diagnose_error
 from launcher.runtime.ranks import Report
 from launcher.runtime.recovery import Situation, decide
+from launcher.slurm.current_job import CurrentJob
 
 NOTICE = "slurmstepd: error: *** JOB 7 ON metano1 CANCELLED AT 2026-01-01T00:00:00{} ***"
 TASK = "srun: error: metano1: task {}: {}\n"
-STANDING, ENDING = OwnJob(), OwnJob(is_running=False)
+STANDING, ENDING = CurrentJob(), CurrentJob(is_running=False)
 STOPPED = [Report(0, "metano1", end="stopped")]
 LOST_PEER = Report(0, "metano1", end="raised", fault="lost_contact", cause="Lost.")
 MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
@@ -25,7 +25,7 @@ MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
     [
         (Evidence(0, True, STOPPED, stop_requested=True, warned=True, job=STANDING), "time_limit", "near"),
         (
-            Evidence(0, True, STOPPED, stop_requested=True, warned=True, job=OwnJob(is_preempted=True)),
+            Evidence(0, True, STOPPED, stop_requested=True, warned=True, job=CurrentJob(is_preempted=True)),
             "preemption",
             "preempted",
         ),
@@ -51,7 +51,11 @@ MISTAKE = Report(1, "metano2", end="raised", fault="error", cause="Boom.")
         (Evidence(137, True, log=TASK.format(1, "Exited with exit code 3") + TASK.format(0, "Killed")), "error", "3"),
         (Evidence(137, True, log=TASK.format(1, "Aborted (core dumped)")), "error", "SIGABRT"),
         (Evidence(0, True, STOPPED, job=STANDING), "error", "no stop was requested"),
-        (Evidence(0, True, stop_requested=True, job=OwnJob(is_running=False, timed_out=True)), "time_limit", "reached"),
+        (
+            Evidence(0, True, stop_requested=True, job=CurrentJob(is_running=False, timed_out=True)),
+            "time_limit",
+            "reached",
+        ),
         (Evidence(74, True), "error", "disk or quota"),
     ],
 )

@@ -7,7 +7,7 @@ import sys
 import pexpect
 import pytest
 
-from launcher.completion import complete
+from launcher.commands.completion import complete
 from support import missing
 
 ODD = "pão de $(ló) d'água!"

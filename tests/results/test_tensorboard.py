@@ -1,7 +1,7 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from launcher.results.tensorboard import write_event
 from launcher.runs.folder import RunFolder
+from launcher.runtime.tensorboard import write_event
 
 
 def scalars(run_path):

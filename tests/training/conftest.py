@@ -4,10 +4,10 @@ import pytest
 
 import tiny
 from benchmarks.contenders import checking_gpus_once
-from launcher.checking.checker import locate
-from launcher.checking.request import make_request
 from launcher.config.compose import compose
 from launcher.errors import Stopped
+from launcher.requests.checker import locate
+from launcher.requests.request import make_request
 from launcher.runtime import supervisor, worker
 from launcher.runtime.job import Job
 from launcher.submission.freeze import Freezer, update

@@ -1,1 +1,0 @@
-"""Where a run executes: on this machine or on Slurm."""

@@ -1,1 +1,0 @@
-"""Choosing the partitions, memory and method that a request fits in."""

@@ -1,0 +1,134 @@
+"""A request: a config with its job found, its paths absolute and its inputs checked."""
+
+import copy
+import dataclasses
+import glob
+import os
+import re
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from launcher.config.access_tokens import refuse_tokens
+from launcher.config.fields import rules_of, settings_in
+from launcher.config.schema import Config
+from launcher.errors import RequestError
+from launcher.requests.chains import link_parents, unfinished_results
+from launcher.requests.hooks import Preflight
+from launcher.requests.identity import digest, digest_files, identify
+from launcher.requests.job_code import JobCode, build_settings, find_job
+from launcher.requests.method import keys_at_auto, with_plain_method
+
+_MAX_NAME_BYTES = 200
+_DEBUG_STEPS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    code: JobCode
+    preflight: Preflight
+    identity: dict[str, Any]
+    """What decides the result, as it was asked. Two requests with one identity are one run."""
+
+    @property
+    def config(self) -> Config:
+        return self.preflight.config
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return self.preflight.inputs
+
+    @property
+    def notes(self) -> list[str]:
+        return self.preflight.notes
+
+    @property
+    def is_fresh(self) -> bool:
+        return self.config.debug or bool(self.config.job["fresh"])
+
+    @property
+    def default_name(self) -> str:
+        if self.is_fresh:
+            return ("debug-" if self.config.debug else "") + self.code.name
+        return f"{self.code.name}-{digest(self.identity)[:8]}"
+
+
+def with_job_defaults(config: Config) -> Config:
+    """The config with its `job.` section typed and complete, and its paths as they were written."""
+    settings = build_settings(find_job(config.job["name"]).load_for_submission(), config.job)
+    return dataclasses.replace(config, job=dataclasses.asdict(settings))
+
+
+def settle(config: Config, module: ModuleType | None) -> tuple[Config, Any]:
+    """A copy of the config with absolute paths and a complete `job.` section, and that section's dataclass."""
+    config, settings = copy.deepcopy(config), build_settings(module, config.job)
+    _make_paths_absolute(config)
+    _make_paths_absolute(settings, "job.")
+    if config.env.conda and "/" in config.env.conda:
+        config.env.conda = _absolute(config.env.conda)
+    if config.debug:
+        config.train.max_steps = min(config.train.max_steps or _DEBUG_STEPS, _DEBUG_STEPS)
+    config.job = dataclasses.asdict(settings)
+    return config, settings
+
+
+def make_request(
+    config: Config, *, may_download: bool, shared: dict[str, Any] | None = None, frozen: JobCode | None = None
+) -> Request:
+    """`shared` is the memory of `Preflight.once`. `frozen` is the code of a run that exists and keeps it."""
+    request = make_unchecked_request(config, may_download=may_download, code=frozen)
+    pins = dict(request.inputs)
+    preflight = dataclasses.replace(request.preflight, is_frozen=bool(frozen), _shared={} if shared is None else shared)
+    if check := getattr(request.code.load_for_submission(), "check", None):
+        check(preflight)
+    preflight.inputs |= pins  # a parent is the same input before and after it ends
+    identity = request.identity | preflight.inputs
+    if own_code := request.code.own_files() | preflight.copies:
+        identity["code"] = preflight.once(digest_files, own_code)
+    return Request(request.code, preflight, identity)
+
+
+def make_unchecked_request(config: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
+    check_name(config.name)
+    refuse_tokens(config)
+    code = code or find_job(config.job["name"])
+    config, pins = link_parents(config)
+    config, settings = settle(config, code.load_for_submission())
+    preflight = Preflight(with_plain_method(config), settings, may_download, pins, open_keys=keys_at_auto(config))
+    preflight.unfinished = unfinished_results(config, pins)
+    return Request(code, preflight, identify(config, settings))
+
+
+def check_name(name: str | None) -> None:
+    if name is None:
+        return
+    if re.search(r"[/\\\x00-\x1f\x7f]", name) or name.startswith((".", "-")) or not name.strip():
+        raise RequestError(
+            f"name={name!r} cannot name a folder and a Slurm job: use no slash, backslash or line break, "
+            "and do not begin with a dot or a dash."
+        )
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise RequestError(f"The name is too long for a folder: keep it within {_MAX_NAME_BYTES} bytes.")
+
+
+def _make_paths_absolute(section: Any, prefix: str = "") -> None:
+    """The job runs in its run folder, perhaps days later."""
+    for key, owner, field in settings_in(section, prefix):
+        kind, value = rules_of(field).path, getattr(owner, field.name)
+        if not kind or not value or "://" in value:
+            continue
+        if re.search(r"[\x00-\x1f\x7f]", value):
+            raise RequestError(f"{key}={value!r} has a line break or another control character: rename it.")
+        if kind == "always" or value.startswith(("~", "./", "../")) or _is_here(value):
+            setattr(owner, field.name, _absolute(value))
+
+
+def _is_here(pattern: str) -> bool:
+    return os.path.exists(pattern) or any(glob.iglob(pattern, recursive=True))  # noqa: PTH110, PTH207
+
+
+def _absolute(path: str) -> str:
+    try:
+        return str(Path(path).expanduser().resolve())
+    except (OSError, RuntimeError) as error:
+        raise RequestError(f"Cannot work out the path {path} ({error}): write it in full.") from None

@@ -1,0 +1,142 @@
+"""Deciding what to ask Slurm for, and refusing what it would reject or leave pending for ever."""
+
+import dataclasses
+
+from launcher.config.schema import Config
+from launcher.config.site import Partition
+from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
+from launcher.errors import RequestError, suggest
+from launcher.slurm.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
+from launcher.slurm.partitions import LivePartition
+
+
+def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_mem: str | None = None) -> Config:
+    """The config with no `auto` left among its resources. `live` is Slurm's word on its partitions, if any."""
+    if config.device == "cuda" and config.gpus == 0:
+        raise RequestError("device=cuda needs a GPU, but gpus=0: drop one of the two.")
+    if config.cluster.scheduler == "local":
+        return _check_local(config)
+    candidates = _candidates(config, live)
+    gpus = config.gpus
+    if gpus is None:
+        is_undescribed = config.partition == "auto" and not config.cluster.partitions
+        has_gpus = is_undescribed or any(partition.gpus_per_node for partition in candidates.values())
+        gpus = int(config.device == "cuda" or (config.device == "auto" and has_gpus))
+    config = dataclasses.replace(config, gpus=gpus)
+    if config.partition == "auto":
+        # A job without GPUs stays off the GPU nodes, where there are others.
+        alike = {name: p for name, p in candidates.items() if bool(p.gpus_per_node) == bool(gpus)} or candidates
+        candidates = {name: p for name, p in alike.items() if not _shortfall(config, name, p)} or alike
+    _refuse_shortfalls(config, candidates)
+
+    cluster = config.cluster
+    bounds = [bound for name, p in candidates.items() for bound in _sizes(config, p) + bounds_of(config, name, p)]
+    mib = within(bounds, "mem", parse_mib(needed_mem or cluster.default_mem))
+    minutes = within(bounds, "time", parse_minutes(cluster.default_time))
+    if any(isinstance(p, LivePartition) and not p.mem_per_node for p in candidates.values()):
+        cluster = dataclasses.replace(cluster, mem_flag=False)  # sbatch would refuse any amount
+    config = dataclasses.replace(
+        config,
+        cluster=cluster,
+        partition=",".join(candidates) or "auto",
+        cpus=config.cpus or within(bounds, "cpus", cluster.default_cpus),
+        mem=format_mib(mib if config.mem == "auto" else parse_mib(config.mem)),
+        time=format_minutes(minutes if config.time == "auto" else parse_minutes(config.time)),
+    )
+    _refuse_shortfalls(config, candidates)  # the partitions' limits may leave no value for an `auto`
+    return config
+
+
+def describe_resources(config: Config) -> str:
+    if config.cluster.scheduler == "local":
+        return "this machine"
+    where = "the default partition" if config.partition == "auto" else config.partition
+    ranks = f"{config.ranks_per_node} ranks of " if config.ranks_per_node > 1 else ""
+    return (
+        f"{where} on {config.cluster.name}: {config.nodes} node(s), each with {config.gpus} GPU(s), "
+        f"{ranks}{config.cpus} CPU(s) and {config.mem}, for up to {config.time}"
+    )
+
+
+def known_partitions(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
+    described = config.cluster.partitions
+    return described if live is None else {name: _merged(config, name, partition) for name, partition in live.items()}
+
+
+def _check_local(config: Config) -> Config:
+    if config.partition != "auto" or config.nodes > 1:
+        key = f"partition={config.partition}" if config.partition != "auto" else f"nodes={config.nodes}"
+        raise RequestError(f"{key} means nothing on this machine: name a cluster, as in +cluster=carbono.")
+    return config
+
+
+def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
+    described, known = config.cluster.partitions, known_partitions(config, live)
+    if config.partition == "auto":
+        if described and not set(described) & set(known):
+            raise RequestError(
+                f"This Slurm has none of {config.cluster.name}'s partitions ({', '.join(described)}): "
+                f"describe yours ({', '.join(known)}) in conf/cluster/NAME.yaml."
+            )
+        default = [
+            name for name, p in known.items() if isinstance(p, LivePartition) and p.rules.get("Default") == "YES"
+        ]
+        return {name: known[name] for name in described or default if name in known}
+    names = [name.strip() for name in config.partition.split(",")]
+    for name in names:
+        if name not in known and (known or not name):
+            raise RequestError(f"{config.cluster.name} has no partition {name}: {suggest(name, known)}")
+    return {name: known.get(name, Partition(gpus_per_node=config.gpus or 1)) for name in names}
+
+
+def _merged(config: Config, name: str, live: Partition) -> Partition:
+    """Slurm's figures, with what it does not know of the GPUs, and the file's time limit if that is tighter."""
+    described = config.cluster.partitions.get(name, Partition())
+    is_lifted = has_qos_flag(config.cluster, name, live, "PartitionTimeLimit")
+    times = [time for time in (None if is_lifted else live.max_time, described.max_time) if time]
+    measured = live.measured if isinstance(live, LivePartition) else None
+    known = measured if measured and measured.replaces == described.gpu_memory else described
+    max_time = min(times, key=parse_minutes, default=None)
+    return dataclasses.replace(live, gpu=known.gpu, gpu_memory=known.gpu_memory, max_time=max_time)
+
+
+def _sizes(config: Config, partition: Partition) -> list[Bound]:
+    """What an `auto` may take, so that enough nodes of the partition can give all of it at once."""
+    cpus, mib = partition.cpus_per_node, partition.mem_per_node and parse_mib(partition.mem_per_node)
+    if isinstance(partition, LivePartition):
+        kinds = sorted(suitable_nodes(config, partition), key=lambda kind: -(kind.mib or 0))
+        nodes = [kind for kind in kinds for _ in range(kind.count)]
+        if largest := nodes[: config.nodes]:
+            cpus, mib = min(kind.cpus for kind in largest), largest[-1].mib
+    sizes = {
+        "cpus": cpus and cpus // config.ranks_per_node,
+        "mem": mib,
+        "time": partition.max_time and parse_minutes(partition.max_time),
+    }
+    return [Bound(key, size, is_least=False, source="") for key, size in sizes.items() if size]
+
+
+def _refuse_shortfalls(config: Config, partitions: dict[str, Partition]) -> None:
+    for name, partition in partitions.items():
+        if shortfall := _shortfall(config, name, partition):
+            raise RequestError(shortfall)
+
+
+def _shortfall(config: Config, name: str, partition: Partition) -> str | None:
+    """What the user asked for that this partition cannot give."""
+    mem = None if config.mem == "auto" else config.mem
+    time = None if config.time == "auto" else config.time
+    ranks, cpus = config.ranks_per_node, partition.cpus_per_node
+    cpus_scope = "CPU(s) a node" if ranks == 1 else f"CPU(s) for each of a node's {ranks} ranks"
+    for key, asked, most, measure, scope in (
+        ("gpus", config.gpus, partition.gpus_per_node, int, "GPU(s) a node"),
+        ("nodes", config.nodes, partition.max_nodes, int, "node(s)"),
+        ("ranks", ranks, cpus, int, "CPU(s) a node"),
+        ("cpus", config.cpus, cpus and cpus // ranks, int, cpus_scope),
+        ("mem", mem, partition.mem_per_node, parse_mib, "a node"),
+        ("time", time, partition.max_time, parse_minutes, "a job"),
+    ):
+        if asked is not None and most is not None and measure(str(asked)) > measure(str(most)):
+            fix = f"ask for {key}={most} or less" if most else "choose a partition that has some"
+            return f"{key}={asked} is more than the partition {name} has, which is {most} {scope}: {fix}."
+    return find_obstacle(config, name, partition)

@@ -1,0 +1,115 @@
+"""Checking the points of a sweep, and finding the sweep's folder and theirs."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher.config.compose import Composer
+from launcher.config.schema import Config
+from launcher.config.sweeping import expand
+from launcher.errors import RequestError
+from launcher.requests.checker import Checker, check_place, locate, needs_start, read_existing
+from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, index_runs
+from launcher.requests.request import Request
+from launcher.runs.folder import RunFolder
+from launcher.runs.sweeps import Points, Sweep, describe_point
+
+
+@dataclasses.dataclass
+class Point:
+    values: dict[str, str]
+    asked: Config
+    request: Request
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedSweep:
+    sweep: Sweep
+    points: dict[RunFolder, Point]
+    to_start: list[RunFolder]
+    notes: list[str]
+
+    @property
+    def values(self) -> Points:
+        return {run.name: point.values for run, point in self.points.items()}
+
+
+def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool) -> CheckedSweep:
+    """One wrong point refuses them all, before anything is written."""
+    shared, swept = expand(words)
+    composer, checker, points = Composer(command=command), Checker(may_download), []
+    for values in swept:
+        with _naming(values):
+            composed = composer([*shared, *(f"{key}={text}" for key, text in values.items())])
+            if may_download:
+                check_place(composed)
+            points.append(Point(values, composed.config, checker.request(composed.config)))
+    if len({(p.asked.name, p.request.config.runs_dir, p.asked.cluster.name) for p in points}) > 1:
+        raise RequestError("The points differ in name, runs_dir or cluster: set these on the command line.")
+    points = _distinct(points)
+    sweep, runs = _locate(points)
+    statuses = read_existing(runs)
+    to_start = [run for run in runs if needs_start(statuses.get(run))]
+    located = dict(zip(runs, points, strict=True))
+    for run in to_start:
+        with _naming((point := located[run]).values):
+            point.request = checker.plan(point.request, point.asked, run)
+    notes = list(dict.fromkeys(note for point in points for note in point.request.notes))
+    if repeated := len(swept) - len(points):
+        notes.append(f"{repeated} point(s) repeat others, and are left out.")
+    return CheckedSweep(sweep, located, to_start, notes)
+
+
+@contextmanager
+def _naming(values: dict[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"At the point {describe_point(values)}: {error}" if values else str(error)) from None
+
+
+def _distinct(points: list[Point]) -> list[Point]:
+    """Points that differ only in resources, as in `partition=a,b`, are asked for as separate runs."""
+    alike: dict[str, dict[str, Point]] = collections.defaultdict(dict)
+    for point in points:
+        alike[digest(point.request.identity)].setdefault(repr(point.request.config), point)
+    kept: set[int] = set()
+    for group in (list(configs.values()) for configs in alike.values()):
+        varied = [key for key in group[0].values if len({point.values[key] for point in group}) > 1]
+        for point in group:
+            point.request.identity.update({f"swept {key}": point.values[key] for key in varied})
+        kept.update(map(id, group))
+    return [point for point in points if id(point) in kept]
+
+
+def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
+    requests = [point.request for point in points]
+    first, finder = requests[0], Finder(Path(requests[0].config.runs_dir))
+    identities = sorted(digest(request.identity) for request in requests)
+    name = first.config.name or f"{first.code.name}-sweep-{digest(identities)[:8]}"
+    if any(request.is_fresh for request in requests):
+        name = finder.unused(_free_sweep_names(name)).name
+    sweep = Sweep(finder.runs_dir / name)
+    if sweep.path.exists() and not sweep.exists():
+        raise RequestError(f"{sweep.path} exists and is not a sweep: choose another name= or runs_dir=.")
+    if not first.config.name:
+        return sweep, [locate(request, finder) for request in requests]
+
+    earlier = index_runs(sweep.runs())
+    if earlier and not earlier.keys() & set(identities):
+        stored = [run.manifest()["identity"] for run in earlier.values()]
+        nearest = min(stored, key=lambda identity: len(differing_keys(identity, first.identity)))
+        raise RequestError(
+            f"The sweep {name} exists and has none of these points ({describe_difference(nearest, first.identity)}): "
+            "choose another name=, or include one of its points to extend it."
+        )
+    names = (f"{name}-{number}" for number in itertools.count())
+    return sweep, [earlier.get(digest(request.identity)) or finder.unused(names) for request in requests]
+
+
+def _free_sweep_names(name: str) -> Iterator[str]:
+    """Not NAME-2, which is a point of NAME."""
+    return itertools.chain([name], (f"{name}-again{count}" for count in itertools.count(2)))

@@ -1,0 +1,1 @@
+"""Slurm: its tools, its limits, and the scripts that it is given."""

@@ -1,0 +1,122 @@
+"""What a running job can learn about itself from Slurm, and change, as an ordinary user."""
+
+import dataclasses
+import os
+import re
+import time
+from pathlib import Path
+
+from launcher.slurm.tools import call, is_unreachable, without_inherited_allocation
+
+_PATIENCE_S = 600  # for a controller that is being restarted
+_DEFAULT_KILL_WAIT_S = 30
+
+
+class Refused(Exception):
+    """Slurm's own words."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CurrentJob:
+    is_running: bool = True
+    was_requeued: bool = False
+    is_preempted: bool = False
+    timed_out: bool = False
+    is_held: bool = False
+    excluded: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    mib: int | None = None
+    excluded: tuple[str, ...] = ()
+
+
+def job_id() -> str:
+    """An array's last task has the whole array's number, so a task goes by its index."""
+    if "SLURM_ARRAY_TASK_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ["SLURM_JOB_ID"]
+
+
+def describe(job_id: str) -> CurrentJob | None:
+    """None if Slurm does not answer."""
+    if not (fields := _fields(job_id)):
+        return None
+    was_requeued = int(fields.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return CurrentJob(
+        is_running=fields["JobState"] in ("RUNNING", "SUSPENDED") and not was_requeued,
+        was_requeued=was_requeued,
+        is_preempted=fields.get("PreemptTime", "None") != "None",
+        timed_out=fields.get("Reason") == "TimeLimit",
+        is_held=fields.get("Priority") == "0",
+        excluded=fields.get("ExcNodeList", "").replace("(null)", ""),
+    )
+
+
+def _fields(job_id: str) -> dict[str, str]:
+    # The first line has the job's name, which could look like a field.
+    _, _, text = call("scontrol", "show", "job", job_id).stdout.partition("\n")
+    fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
+    return fields if "JobState" in fields else {}
+
+
+def kill_wait_seconds() -> int:
+    """From the SIGTERM that ends a job to its SIGKILL."""
+    found = re.search(r"^KillWait\s*= (\d+)", call("scontrol", "show", "config").stdout, re.MULTILINE)
+    return int(found[1]) if found else _DEFAULT_KILL_WAIT_S
+
+
+def largest_node_mib() -> int | None:
+    partition = os.environ.get("SLURM_JOB_PARTITION", "")
+    sizes = call("sinfo", "--noheader", "--exact", f"--partition={partition}", "--format=%m").stdout
+    return max(map(int, re.findall(r"\d+", sizes)), default=None)
+
+
+def requeue(job_id: str, change: Change) -> None:
+    """Only a pending job can be changed, so it is held meanwhile. The caller must ignore SIGTERM."""
+    fields = [f"MinMemoryNode={change.mib}"] if change.mib else []
+    fields += [f"ExcNodeList={','.join(change.excluded)}"] if change.excluded else []
+    if not fields:
+        _insist("scontrol", "requeue", job_id)
+        return
+    _insist("scontrol", "requeuehold", job_id)
+    _insist("scontrol", "update", f"JobId={job_id}", *fields)
+    _insist("scontrol", "release", job_id)
+
+
+def drop_if_held(job_id: str) -> None:
+    """For a job whose change was refused halfway, and which would wait for ever."""
+    if (job := describe(job_id)) and job.is_held:
+        call("scancel", job_id)
+
+
+def submit_successor(script: Path, change: Change) -> str:
+    flags = [f"--mem={change.mib}M"] if change.mib else []
+    flags += [f"--exclude={','.join(change.excluded)}"] if change.excluded else []
+    dropped = sorted(set(os.environ) - set(without_inherited_allocation(os.environ)))
+    clean = ["env", *(word for name in dropped for word in ("-u", name))]
+    answer = _insist(*clean, "sbatch", "--parsable", f"--chdir={script.parent}", *flags, str(script))
+    return answer.strip().rpartition("\n")[2].partition(";")[0]
+
+
+def hand_over_dependents(old_id: str, new_id: str) -> list[str]:
+    """Make the jobs that wait for one job wait for another, and return those that Slurm would not change."""
+    old = re.compile(rf"(?<=:)({re.escape(old_id)}|{os.environ['SLURM_JOB_ID']})(?![\d_])")
+    waiting = call("squeue", "--noheader", "--me", "--states=PENDING", "--format=%i|%E").stdout
+    stranded = []
+    for job, dependency in re.findall(r"^(\d+(?:_\d+)?)\S*?\|(.*)$", waiting, re.MULTILINE):
+        if old.search(dependency):
+            wanted = old.sub(new_id, re.sub(r"\(\w+\)", "", dependency))
+            if call("scontrol", "update", f"JobId={job}", f"Dependency={wanted}").returncode:
+                stranded.append(job)
+    return stranded
+
+
+def _insist(*command: str) -> str:
+    deadline = time.monotonic() + _PATIENCE_S
+    while (answer := call(*command)).returncode:
+        if not is_unreachable(answer) or time.monotonic() > deadline:
+            raise Refused("; ".join(answer.stderr.strip().splitlines()))
+        time.sleep(5)
+    return answer.stdout
