@@ -13,7 +13,7 @@ from launcher import cli
 from launcher.commands.selection import split_words
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
-from launcher.config.sources import options_of
+from launcher.config.sources import default_job, options_of
 from launcher.errors import RequestError
 from launcher.runs.folder import list_runs
 from launcher.runs.sweeps import list_sweeps
@@ -183,4 +183,4 @@ def _fields(groups: list[str], *, with_job: bool) -> dict[str, tuple[Any, datacl
 def _composed(groups: list[str]) -> Config:
     from launcher.config.compose import compose
 
-    return compose(groups, default_job="finetune").config
+    return compose(groups, default_job=default_job()).config

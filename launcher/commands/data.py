@@ -4,6 +4,7 @@ import argparse
 import re
 
 from launcher.config.compose import compose
+from launcher.config.sources import default_job
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.job_code import find_job
@@ -19,10 +20,10 @@ def main(args: argparse.Namespace) -> int:
     words = [word if re.match(r"\+*[\w.]+=", word) else f"data.train={word}" for word in args.settings]
     if sum(word.startswith("data.train=") for word in words) > 1:
         raise RequestError("data shows one source: name a folder, or put the pattern in quotes.")
-    config = compose(words, default_job="finetune").config
+    config = compose(words, default_job=default_job()).config
     module = find_job(config.job["name"]).load_for_submission()
     if not (preview := getattr(module, "preview", None)):
-        raise RequestError(f"The job {config.job['name']} does not say how it reads data: use job=finetune.")
+        raise RequestError(f"The job {config.job['name']} does not say how it reads data: use job={default_job()}.")
     config, pins = link_parents(config)
     if unfinished := unfinished_results(config, pins):
         raise RequestError(f"{next(iter(unfinished.values())).name} has no result yet: name the model it starts from.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.commands.output import print_json
 from launcher.config.access_tokens import refuse_tokens
-from launcher.config.compose import compose
+from launcher.config.compose import compose_site
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.doctor import hub, login
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    config, _ = settle(compose(args.settings, default_job="gpucheck").config, None)
+    config, _ = settle(compose_site(args.settings), None)
     if config.cluster.scheduler != "slurm":
         raise RequestError(
             "doctor checks a cluster: name one, as in +cluster=carbono, or describe yours with `retorta init NAME`."

@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from launcher.config.compose import compose
+from launcher.config.compose import compose_site
 from launcher.config.env_files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.config.schema import Config
 from launcher.config.sources import find_file
-from launcher.environments.inspection import conda_environments, inspect_environment, load_modules
-from launcher.environments.requirements import ALL_PACKAGES, judge_environment
+from launcher.environments.inspection import conda_environments, load_modules
+from launcher.environments.requirements import inspect_usual_packages, judge_environment
 from launcher.errors import RequestError, suggest
 from launcher.slurm.script import render_activation, shell_word
 
@@ -43,11 +43,11 @@ def main(args: argparse.Namespace) -> int:
     settings += [f"env={name}" for name in names]
     if names and names[0] in environment_files() and not find_file(f"env/{names[0]}"):
         settings.insert(0, f"env.file={names[0]}.yml")  # it holds even where env.conda names another place
-    config = compose(settings, default_job="gpucheck").config
+    config = compose_site(settings)
     if action == "check":
         return _check(config)
     if config.env.is_current and not any(word.lstrip("+").startswith("env=") for word in settings):
-        config = compose([*settings, "env=basetorch"], default_job="gpucheck").config
+        config = compose_site([*settings, "env=basetorch"])
     load_modules(config)
     return _list(config) if action == "list" else _build(config, action, in_place=args.in_place)
 
@@ -90,10 +90,10 @@ def _state(prefix: Path, file: Path | None) -> str:
 
 
 def _check(config: Config) -> int:
-    contents = inspect_environment(config, ALL_PACKAGES)
+    contents = inspect_usual_packages(config)
     print(f"{contents.prefix}: Python {'.'.join(map(str, contents.python))}")
     for package, version in contents.packages.items():
         print(f"  {package:<14}{'missing' if version is None else version}")
     sys.stdout.flush()
-    judge_environment(config, contents)
+    judge_environment(config, contents, contents.packages)
     return 0

@@ -10,7 +10,7 @@ from launcher.commands.selection import split_words
 from launcher.config.compose import compose
 from launcher.config.overrides import is_override
 from launcher.errors import RequestError
-from launcher.results.comparison import compare, has_known_direction
+from launcher.results.comparison import compare
 from launcher.results.history import History, format_figure, format_setting, read_histories
 from launcher.runs.sweeps import find_runs
 from launcher.submission.launching import launch
@@ -65,7 +65,8 @@ def _best_of(histories: list[History], by: str | None) -> History:
     best = comparison.rows[0]
     if not (best.rank and comparison.by):
         raise RequestError("None of these runs has completed with a figure to rank it by: name one run.")
-    if not has_known_direction(name := by or comparison.by):
+    if not comparison.better:
+        name = comparison.by
         raise RequestError(f"Is a high {name} good, or a low one? Say so with --by {name}:max or --by {name}:min.")
     ranked = sum(bool(row.rank) for row in comparison.rows)
     print(f"{best.name} is the best of {ranked}, with {comparison.by} {format_figure(best.figures[comparison.by])}.")

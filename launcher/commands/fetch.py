@@ -4,6 +4,7 @@ import argparse
 import re
 
 from launcher.config.compose import compose
+from launcher.config.sources import default_job
 from launcher.errors import RequestError
 from launcher.requests.job_code import BUILT_IN, JobCode
 from launcher.requests.request import make_request
@@ -27,9 +28,9 @@ def main(args: argparse.Namespace) -> int:
     if not names and not describes_run:
         raise RequestError("Nothing was named to fetch: give a model, hf://datasets/OWNER/NAME, or job=NAME.")
     for name in names:
-        print(JobCode("finetune", BUILT_IN).load().fetch(name))
+        print(JobCode(default_job(), BUILT_IN).load().fetch(name))
     if describes_run:
-        request = make_request(compose(settings, default_job="finetune").config, may_download=True)
+        request = make_request(compose(settings, default_job=default_job()).config, may_download=True)
         pins = {key: pin for key, pin in request.inputs.items() if "@" in pin}
         pins |= {f"data.{key}": value for key, value in vars(request.config.data).items() if "hf://" in str(value)}
         print("\n".join(f"{key}={pin}" for key, pin in pins.items()) or "This run takes nothing from the hub.")

@@ -12,7 +12,6 @@ from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.requests.chains import has_completed, parents_of
 from launcher.requests.checker import Checker, locate
-from launcher.requests.hardware import runs_here
 from launcher.requests.request import Request, with_job_defaults
 from launcher.requests.resources import describe_resources
 from launcher.requests.sweep import CheckedSweep, check_sweep
@@ -107,7 +106,7 @@ def _show_sweep(checked: CheckedSweep, *, as_json: bool) -> None:
     queued = []
     for run, config in configs.items():
         parents = (parent for parent in parents_of(config, points[run].request.inputs) if not has_completed(parent))
-        queued += [] if runs_here(config) else [Ready(run, config, dict.fromkeys(parents))]
+        queued += [] if config.runs_here else [Ready(run, config, dict.fromkeys(parents))]
     scripts = [
         render_array(sweep, sweep.path / f"array-{number}", group, checked.values)
         for number, group in enumerate(group_by_request(queued), 1)

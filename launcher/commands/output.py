@@ -36,8 +36,8 @@ def print_result(status: Status) -> None:
         rows["follow"] = command_for("logs -f", run.path)
     elif status.state != "completed" and not run.config().debug:
         rows["continue"] = command_for("resume", run.path)
-    elif run.model_dir.exists():
-        rows["model"] = str(run.model_dir)
+    elif (result := run.result()).exists():
+        rows[result.name] = str(result)
     shown = {label: text for label, text in rows.items() if text}
     for label, text in shown.items():
         print(f"{label:<{max(map(len, shown))}}  {text}")

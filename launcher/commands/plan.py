@@ -7,11 +7,12 @@ from typing import Any
 
 from launcher.commands.output import print_json
 from launcher.config.compose import compose
+from launcher.config.method import method_of
+from launcher.config.sources import default_job
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.requests.choice import Options, choose, describe_place, describe_settings
 from launcher.requests.hooks import Estimate, Place
-from launcher.requests.method import method_of
 from launcher.requests.planner import apply_choice, describe_refusal, gather_options
 from launcher.requests.request import make_unchecked_request
 from launcher.requests.resources import describe_resources, resolve_resources
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    asked = compose(args.settings, default_job="finetune").config
+    asked = compose(args.settings, default_job=default_job()).config
     live = partitions.query_partitions_of(asked.cluster)
     request = make_unchecked_request(resolve_resources(asked, live), may_download=False)
     if not (options := gather_options(request, asked, live)):

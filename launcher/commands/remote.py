@@ -13,7 +13,7 @@ from typing import IO
 from launcher import cli
 from launcher.commands import remote_results
 from launcher.config.access_tokens import refuse_tokens_in
-from launcher.config.compose import compose
+from launcher.config.compose import compose_site
 from launcher.config.overrides import is_override
 from launcher.config.site import Cluster
 from launcher.errors import RequestError, suggest
@@ -64,7 +64,7 @@ def main(argv: list[str]) -> int:
 
 def _find_cluster(words: list[str]) -> Cluster:
     choosing = [word for word in words if _NAMES_CLUSTER.match(word) or re.fullmatch(r"\+*experiment=[^,(]+", word)]
-    cluster = compose(choosing, default_job="gpucheck").config.cluster
+    cluster = compose_site(choosing).cluster
     if cluster.login:
         return cluster
     if cluster.scheduler == "local":

@@ -5,9 +5,9 @@ import dataclasses
 import sys
 
 from launcher.config.compose import compose
+from launcher.config.method import method_of, with_method
 from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
-from launcher.requests.method import method_of, with_method
 from launcher.requests.planner import plan_request
 from launcher.requests.request import make_request, with_job_defaults
 from launcher.requests.resources import resolve_resources

@@ -25,12 +25,18 @@ def compose(words: list[str], default_job: str | None = None, command: Sequence[
     return Composer(default_job, command)(words)
 
 
+def compose_site(words: list[str]) -> Config:
+    """For verbs that concern a cluster or an environment, and so need no job."""
+    return Composer(needs_job=False)(words).config
+
+
 @dataclasses.dataclass
 class Composer:
     """Composes the points of a sweep, reading the files once for all that choose the same ones."""
 
     default_job: str | None = None
     command: Sequence[str] = ()
+    needs_job: bool = True
     _files: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, words: list[str]) -> Composed:
@@ -40,7 +46,7 @@ class Composer:
         from_files, chosen = self._files[repr(choices)]
         if not chosen["job"] and self.default_job:
             return self([*words, f"job={self.default_job}"])
-        if not chosen["job"]:
+        if not chosen["job"] and self.needs_job:
             raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
         if self.command:
             if "command" not in (from_files.get("job") or {}):
@@ -49,7 +55,7 @@ class Composer:
                 raise RequestError("The command is not valid UTF-8: rename its files, or set a UTF-8 locale.")
             overrides["job.command"] = list(self.command)
         defaults = dataclasses.asdict(Config())
-        defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"]
+        defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
         config = build(Config, _resolve(defaults, from_files, overrides))
         if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
             return self([*words, f"env={config.cluster.default_env}"])

@@ -77,6 +77,11 @@ class Train:
         None, "Compile the layers and the loss; `auto` does on a GPU, if the run repays it.", affects_result=False
     )
 
+    def plain_method(self) -> dict[str, Any]:
+        """What `auto` means for each of `METHOD_KEYS`, where no plan speaks against it."""
+        rank = 16 if self.quantize in ("8bit", "4bit") else 0
+        return {"train.lora_rank": rank, "train.quantize": "none", "train.optimizer": "adamw"}
+
 
 @dataclass
 class Refit:
@@ -135,6 +140,15 @@ class Config:
     train: Train = field(default_factory=Train)
     refit: Refit = field(default_factory=Refit)
     recovery: Recovery = field(default_factory=Recovery)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.cluster.scheduler == "local" or self.debug
+
+    @property
+    def wants_gpu(self) -> bool:
+        """Once the resources are resolved."""
+        return bool(self.gpus) and self.device != "cpu"
 
     @property
     def ranks_per_node(self) -> int:

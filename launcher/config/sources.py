@@ -4,6 +4,7 @@ They are read here, not by Hydra, to keep values as written: YAML 1.1 makes 4320
 `007` and false of `no`.
 """
 
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -58,6 +59,19 @@ def fingerprint(config_path: str) -> str | None:
 def options_of(group: str) -> set[str]:
     files = (path for folder in conf_folders() for path in (folder / group).glob("*"))
     return {path.stem for path in files if path.suffix in _SUFFIXES}
+
+
+def default_job() -> str:
+    return str(_built_in()["default_job"])
+
+
+def usual_packages() -> list[str]:
+    return list(_built_in()["packages"])
+
+
+@functools.cache
+def _built_in() -> Any:
+    return yaml.safe_load((shipped("conf") / "built_in.yaml").read_bytes())
 
 
 class _TextLoader(yaml.SafeLoader):

@@ -12,8 +12,8 @@ from launcher.config.site import Partition
 from launcher.config.units import format_bytes
 from launcher.doctor import hub
 from launcher.doctor.findings import Finding, from_refusal
-from launcher.environments.inspection import inspect_environment, load_modules
-from launcher.environments.requirements import ALL_PACKAGES, judge_environment
+from launcher.environments.inspection import load_modules
+from launcher.environments.requirements import inspect_usual_packages, judge_environment
 from launcher.errors import RequestError, suggest
 from launcher.slurm.limits import find_closed_door
 from launcher.slurm.parsing import parse_version
@@ -78,13 +78,13 @@ def check_software(config: Config) -> Iterator[Finding]:
         return
     yield Finding("ok", "modules", ", ".join(modules) or "none are needed")
     try:
-        contents = inspect_environment(config, ALL_PACKAGES)
-        judge_environment(config, contents)
+        contents = inspect_usual_packages(config)
+        judge_environment(config, contents, contents.packages)
     except RequestError as error:
         yield from_refusal("environment", str(error))
         return
     python = ".".join(map(str, contents.python))
-    yield Finding("ok", "environment", f"{contents.prefix}: Python {python}, torch {contents.packages['torch']}")
+    yield Finding("ok", "environment", f"{contents.prefix}: Python {python}, torch {contents.packages.get('torch')}")
 
 
 def check_folder(check: str, folder: Path, elsewhere: str) -> Finding:

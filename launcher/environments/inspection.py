@@ -19,12 +19,10 @@ _TIMEOUT_S = 120
 _PROBE = """\
 import importlib.util, json, os, sys
 def version(package, module):
-    if not importlib.util.find_spec(module):
-        return None
     try:
         return importlib.import_module("importlib.metadata").version(package)
     except Exception:
-        return ""
+        return "" if importlib.util.find_spec(module) else None
 packages = {package: version(package, module) for package, module in json.loads(sys.argv[1]).items()}
 caches = {name: os.environ.get(name) for name in ("HF_HUB_CACHE", "HF_HOME")}
 print("\\nprobe:", json.dumps([sys.prefix, sys.version_info[:2], packages, caches]))
@@ -41,7 +39,7 @@ class Contents:
 
 
 def inspect_environment(config: Config, packages: Iterable[str]) -> Contents:
-    modules = json.dumps({package: IMPORT_NAMES.get(package, package) for package in packages})
+    modules = json.dumps({package: IMPORT_NAMES.get(package, re.sub(r"\W", "_", package)) for package in packages})
     probe = " ".join(map(shell_word, (job_python(config), "-c", _PROBE, modules)))
     answer = run_bash(f"{render_activation(config)}\ncd / && {probe}")
     if found := re.search(r"^probe: (.*)$", answer.stdout, re.MULTILINE):

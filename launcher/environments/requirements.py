@@ -2,45 +2,41 @@
 
 import os
 import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from launcher.config.env_files import file_of
 from launcher.config.schema import Config
+from launcher.config.sources import usual_packages
 from launcher.environments.inspection import Contents, env_command, inspect_environment
 from launcher.errors import RequestError
 from launcher.locations import shipped
-from launcher.requests.job_code import JobCode
 from launcher.slurm.script import shell_word
 
 _FOR_THE_SUPERVISOR = ("pyyaml", "psutil", "nvidia-ml-py")
-_FOR_TRAINING = ("torch", "transformers", "peft", "pyarrow", "openpyxl")
-ALL_PACKAGES = (*_FOR_THE_SUPERVISOR, *_FOR_TRAINING, "bitsandbytes")
 
 
-def check_environment(config: Config, code: JobCode) -> None:
+def check_environment(config: Config, declared: Sequence[str]) -> None:
+    """`declared` are the packages that the job says it needs."""
     if config.env.check and (not config.env.is_current or config.env.modules or config.cluster.setup):
-        needed = _needed(config, code)
-        judge_environment(config, inspect_environment(config, needed), trains="transformers" in needed)
+        needed = [*_FOR_THE_SUPERVISOR, *declared]
+        needed += ["torch"] * config.wants_gpu + ["tensorboardX"] * config.tensorboard  # for the GPU check; for `Job`
+        judge_environment(config, inspect_environment(config, needed), declared)
 
 
-def _needed(config: Config, code: JobCode) -> list[str]:
-    needed = list(_FOR_THE_SUPERVISOR)
-    if not code.is_built_in or code.name in ("gpucheck", "script"):
-        return needed + ["torch"] * bool(config.gpus and config.device != "cpu")  # for the GPU check
-    # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
-    needs_8bit_state = "train.optimizer" in config.planned and config.train.optimizer.endswith("_8bit")
-    return [*needed, *_FOR_TRAINING] + ["bitsandbytes"] * (needs_8bit_state or config.train.quantize != "none")
+def inspect_usual_packages(config: Config) -> Contents:
+    return inspect_environment(config, [*_FOR_THE_SUPERVISOR, *usual_packages()])
 
 
-def judge_environment(config: Config, contents: Contents, *, trains: bool = True) -> None:
-    """Only Retorta's own training needs packages of a certain age: a user's script may want others."""
+def judge_environment(config: Config, contents: Contents, declared: Collection[str]) -> None:
+    """Only what is `declared` must be as new as in Retorta's own environment: a script may want an older torch."""
     label = config.env.conda or config.env.venv or "current"
     if contents.python < [3, 11]:
         fix = f"`{env_command(config)}` builds one" if file_of(config.env) else "use one"
         raise RequestError(
             f"The environment {label} has Python {'.'.join(map(str, contents.python))}: {fix} with 3.11."
         )
-    oldest = _oldest_versions() if trains else {}
+    oldest = {package: version for package, version in _oldest_versions().items() if package in declared}
     missing = [package for package, version in contents.packages.items() if version is None]
     old = [p for p, version in contents.packages.items() if version and _numbers(version) < _numbers(oldest.get(p, ""))]
     if missing or old:
@@ -51,7 +47,7 @@ def judge_environment(config: Config, contents: Contents, *, trains: bool = True
     is_cpu_build = (contents.packages.get("torch") or "").endswith("+cpu") or any(
         Path(contents.prefix, "conda-meta").glob("pytorch-[0-9]*-cpu_*.json")
     )
-    if config.gpus and config.device != "cpu" and is_cpu_build:
+    if config.wants_gpu and is_cpu_build:
         raise RequestError(f"The environment {label} has a torch for the CPU: use env=basetorch, or device=cpu.")
     for name, value in contents.hub_variables.items():
         if value != os.environ.get(name):

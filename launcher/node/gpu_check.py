@@ -99,11 +99,9 @@ def _has_8bit_optimizer(config: Config) -> bool:
 
 
 def _quantize_settings(config: Config) -> list[str]:
-    settings = {
-        "train.quantize": config.train.quantize,
-        "job.teacher_quantize": config.job.get("teacher_quantize", "none"),
-    }
-    return [key for key, value in settings.items() if value not in ("none", "auto")]
+    """A job's own keys count too, if they are named and set as `train.quantize` is."""
+    settings = {"train.quantize": config.train.quantize} | {f"job.{key}": value for key, value in config.job.items()}
+    return [key for key, value in settings.items() if key.endswith("quantize") and value in ("8bit", "4bit")]
 
 
 def _quantization_fault(readings: Readings, config: Config) -> Fault | None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from launcher.config.compose import compose
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
+from launcher.config.sources import default_job
 from launcher.config.sweeping import expand, values_of
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
@@ -70,7 +71,7 @@ class Uploads:
         shared, points = expand(words) if is_sweep else (words, [{}])
         renamed: dict[str, dict[str, str]] = {}
         for point in points:
-            config = compose([*shared, *map("=".join, point.items())], "finetune", command=command).config
+            config = compose([*shared, *map("=".join, point.items())], default_job(), command=command).config
             for key, value in _paths_in(config):
                 renamed.setdefault(key, {})[value] = self.add_named(value)
         given = {word.lstrip("+").partition("=")[0] for word in words}

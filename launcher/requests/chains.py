@@ -27,9 +27,10 @@ def link_parents(config: Config) -> tuple[Config, dict[str, str]]:
             if not (name := value.removeprefix(_PREFIX)) or find_sweep(runs_dir, name):
                 raise RequestError(f"job.{key}={value} must name one run: `retorta status` lists them.")
             parent = find_run(runs_dir, name)
-            if has_completed(parent) and not parent.model_dir.is_dir():
-                raise RequestError(f"{parent.name} has no model/ for job.{key}: after={name} would just wait for it.")
-            job[key], pins[f"job.{key}"] = str(parent.model_dir), _pin(parent)
+            if has_completed(parent) and not parent.result().exists():
+                lacks = parent.result().name + "/" * (not parent.result().suffix)
+                raise RequestError(f"{parent.name} has no {lacks} for job.{key}: after={name} would just wait for it.")
+            job[key], pins[f"job.{key}"] = str(parent.result()), _pin(parent)
     after: list[RunFolder] = []
     for entry in config.after:
         for name in [entry] if (runs_dir / entry).exists() else filter(None, entry.split(",")):
@@ -54,7 +55,7 @@ def unfinished_results(config: Config, inputs: Mapping[str, str]) -> dict[str, C
     unfinished: dict[str, Config] = {}
     for parent in _sources(config, inputs).values():
         if not has_completed(parent):
-            making = unfinished[str(parent.model_dir)] = parent.config()
+            making = unfinished[str(parent.result())] = parent.config()
             unfinished |= unfinished_results(making, parent.manifest()["inputs"])
     return unfinished
 

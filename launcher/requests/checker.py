@@ -9,7 +9,6 @@ from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.environments.requirements import check_environment
 from launcher.errors import RequestError
-from launcher.requests.hardware import runs_here
 from launcher.requests.identity import Finder, free_names
 from launcher.requests.planner import plan_request
 from launcher.requests.request import Request, make_request
@@ -36,10 +35,10 @@ class Checker:
 
     def plan(self, request: Request, asked: Config, run: RunFolder) -> Request:
         request = plan_request(request, asked, self._partitions(asked), run)
-        config = request.config
-        needs = repr((config.env, request.code, config.gpus, config.train.quantize, config.train.optimizer))
-        if self.may_download and not runs_here(config) and needs not in self._answers:
-            check_environment(config, request.code)
+        config, packages = request.config, request.preflight.packages
+        needs = repr((config.env, config.wants_gpu, config.tensorboard, packages))
+        if self.may_download and not config.runs_here and needs not in self._answers:
+            check_environment(config, packages)
             self._answers[needs] = True
         return request
 
@@ -54,13 +53,13 @@ class Checker:
 
 def check_place(composed: Composed) -> None:
     config = composed.config
-    if not runs_here(config) and not is_configured():
+    if not config.runs_here and not is_configured():
         raise RequestError(
             f"This machine has no Slurm to submit to {config.cluster.name}: run the command on its login node, "
             "or print a script to take there with `retorta script ...`."
         )
     meant_here = composed.cluster_was_named and config.cluster.scheduler == "local"
-    if runs_here(config) and not meant_here and is_configured() and not on_compute_node():
+    if config.runs_here and not meant_here and is_configured() and not on_compute_node():
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
         raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
     if config.cluster.scheduler == "local" and not config.env.is_current:

@@ -13,14 +13,10 @@ _HERE = "this machine"
 _DRIVER_LIMIT_S = 10
 
 
-def runs_here(config: Config) -> bool:
-    return config.cluster.scheduler == "local" or config.debug
-
-
 def find_places(config: Config, mem: str, live: dict[str, Partition] | None) -> list[Place]:
     """`config` has its resources resolved, and `mem` is as it was asked."""
     requested = None if mem == "auto" else parse_mib(mem) * 2**20
-    if runs_here(config):
+    if config.runs_here:
         return [_gpu_here(config) or _cpu_here(requested)]
     known = known_partitions(config, live)
     names = ["the default partition"] if config.partition == "auto" else config.partition.split(",")
@@ -31,7 +27,7 @@ def partition_place(config: Config, name: str, partition: Partition, requested: 
     def in_bytes(size: str | None) -> int | None:
         return parse_mib(size) * 2**20 if size else None
 
-    if config.gpus and config.device != "cpu":
+    if config.wants_gpu:
         return Place(name, "cuda", in_bytes(partition.gpu_memory), partition.gpu)
     return Place(name, "cpu", requested or in_bytes(partition.mem_per_node))
 

@@ -37,9 +37,10 @@ class Preflight:
     links: dict[str, Path] = dataclasses.field(default_factory=dict)
     """Likewise for data, which is linked to and not copied."""
     packages: list[str] = dataclasses.field(default_factory=list)
-    """Fill it with what the job's environment must have, by the names that pip knows."""
+    """Fill it with what the job's environment must have, by the names that pip knows. One that
+    `envs/basetorch.yml` lists must be at least as new as there."""
     result: str = "model"
-    """The file or folder of this run that `run:NAME` stands for in a later one."""
+    """The name of the file or folder, in this run's folder, that `run:NAME` stands for in a later one."""
     _shared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[..., T], *arguments: Any, **keywords: Any) -> T:

@@ -5,17 +5,18 @@ import dataclasses
 import itertools
 import math
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.config.fields import settings_in
+from launcher.config.method import method_of, with_method
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes, format_mib, parse_mib
 from launcher.errors import RequestError
 from launcher.requests.choice import Choice, Options, choose, describe_need, describe_settings, ways_out
-from launcher.requests.hardware import find_places, partition_place, runs_here
+from launcher.requests.hardware import find_places, partition_place
 from launcher.requests.hooks import Place
-from launcher.requests.method import method_of, with_method
 from launcher.requests.request import Request
 from launcher.requests.resources import known_partitions, resolve_resources
 from launcher.runs.folder import RunFolder
@@ -59,14 +60,15 @@ def apply_choice(request: Request, asked: Config, live: Live, options: Options, 
     if first.advice_on_gpus and config.world_size > 1:
         reasons.append(first.advice_on_gpus)
     host = max(estimate.host_bytes for estimate in choice.estimates)
-    if not runs_here(config):
+    if not config.runs_here:
         config = _with_resources(config, asked, live, choice, host)
         if options.place_of(first).device == "cuda" and host > parse_mib(config.mem) * 2**20:
             reasons.append(f"loading and checkpoints may take {format_bytes(host)} of the host, over mem={config.mem}")
     if request.preflight.may_download and first.disk_bytes > (free := _free_disk(Path(config.runs_dir))):
         needs = f"checkpoints and the result take {format_bytes(first.disk_bytes)}"
         reasons.append(f"{needs}, but the disk has {format_bytes(free)} free: make room, or choose another runs_dir=")
-    return _settled(request, config, "\n  ".join([heading, *reasons]))
+    packages = [package for estimate in choice.estimates for package in estimate.packages]
+    return _settled(request, config, "\n  ".join([heading, *reasons]), packages)
 
 
 def describe_refusal(request: Request, asked: Config, live: Live, options: Options) -> str:
@@ -78,7 +80,7 @@ def describe_refusal(request: Request, asked: Config, live: Live, options: Optio
         most = find_places(request.config, "auto", live)
         if all((other.memory_bytes or math.inf) >= enough * 2**30 for other in most):
             ways.insert(0, f"mem={enough}G")
-    if place.device == "cuda" and not runs_here(request.config):
+    if place.device == "cuda" and not request.config.runs_here:
         ways[:0] = _partitions_that_fit(request, asked, live) + _more_gpus_that_fit(request, asked, live)
     fix = f"it would fit with {', or with '.join(ways)}" if ways else "choose a smaller model, or a larger machine"
     return f"The run does not fit, since {nearest.method} needs {describe_need(options, nearest)}: {fix}."
@@ -126,8 +128,9 @@ def _with_method_of(request: Request, run: RunFolder) -> Request:
     return _settled(request, config, note)
 
 
-def _settled(request: Request, config: Config, note: str) -> Request:
+def _settled(request: Request, config: Config, note: str, packages: Sequence[str] = ()) -> Request:
     preflight = dataclasses.replace(request.preflight, config=config, open_keys=[], notes=[*request.notes, note])
+    preflight.packages = [*preflight.packages, *packages]
     return dataclasses.replace(request, preflight=preflight)
 
 

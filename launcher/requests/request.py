@@ -11,13 +11,13 @@ from typing import Any
 
 from launcher.config.access_tokens import refuse_tokens
 from launcher.config.fields import rules_of, settings_in
+from launcher.config.method import keys_at_auto, with_method
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
 from launcher.requests.identity import digest, digest_files, identify
 from launcher.requests.job_code import JobCode, build_settings, find_job
-from launcher.requests.method import keys_at_auto, with_plain_method
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3
@@ -81,6 +81,10 @@ def make_request(
     preflight = dataclasses.replace(request.preflight, is_frozen=bool(frozen), _shared={} if shared is None else shared)
     if check := getattr(request.code.load_for_submission(), "check", None):
         check(preflight)
+    if not re.fullmatch(r"[^/.][^/]*", preflight.result):
+        raise RequestError(
+            f"preflight.result={preflight.result!r} must name an entry of the run's folder, as `model` does."
+        )
     preflight.inputs |= pins  # a parent is the same input before and after it ends
     identity = request.identity | preflight.inputs
     if own_code := request.code.own_files() | preflight.copies:
@@ -94,7 +98,9 @@ def make_unchecked_request(config: Config, *, may_download: bool, code: JobCode 
     code = code or find_job(config.job["name"])
     config, pins = link_parents(config)
     config, settings = settle(config, code.load_for_submission())
-    preflight = Preflight(with_plain_method(config), settings, may_download, pins, open_keys=keys_at_auto(config))
+    open_keys = keys_at_auto(config)
+    plain = with_method(config, config.train.plain_method(), open_keys)
+    preflight = Preflight(plain, settings, may_download, pins, open_keys=open_keys)
     preflight.unfinished = unfinished_results(config, pins)
     return Request(code, preflight, identify(config, settings))
 

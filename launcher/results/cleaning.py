@@ -55,9 +55,9 @@ def _of_run(history: History, readers: list[tuple[History, str]], stopped: bool)
     reason = None
     if state != "completed":
         reason = None if stopped else "the run can continue from them; --stopped gives that up"
-    elif not size_of(run.model_dir):
+    elif run.result() == run.checkpoints_dir or not size_of(run.result()):
         reason = "the run saved no model/, so they may be its result"
-    if _links_into(run.model_dir, run.checkpoints_dir):
+    if _links_into(run.result(), run.checkpoints_dir):
         reason = "its model/ links to them"
     # Not by the whole path: a script's command may name it relative to any folder.
     if user := next((h for h, text in readers if h.run != run and f"{run.name}/checkpoints" in text), None):
@@ -72,8 +72,8 @@ def _of_cache(cache: Path, needy: Sequence[History]) -> Iterator[tuple[Path, str
     if cache.is_symlink() or not cache.is_dir():
         yield cache, None
         return
-    # Tokens come back in moments. A teacher's outputs took a GPU, and a continued run would compute them again.
-    needed = {Path(e["folder"]).name: h for h in needy for e in h.all("teacher_cache") if "folder" in e}
+    # A job names in an event the `folder` that was costly to fill, and that a continued run would fill again.
+    needed = {Path(str(event["folder"])).name: h for h in needy for event in h.events if "folder" in event}
     for folder in sorted(cache.iterdir()):
         parts = sorted(folder.iterdir()) if folder.is_dir() and not folder.is_symlink() else []
         if not any(part.name in needed for part in parts):

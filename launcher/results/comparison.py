@@ -9,14 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import RequestError, suggest
+from launcher.results.figures import USUAL_RANKING, guess_direction
 from launcher.results.history import History, format_setting
 
-# A loss is per token, so it would favour the vocabulary with the shortest tokens; bits per byte do not.
-_RANKED_BY = ("valid_bits_per_byte", "valid_loss")
-_HIGHER_IS_BETTER = re.compile(
-    r"(^|_)(acc|accuracy|f1|agreement|precision|recall|au(ro)?c|bleu|rouge\w*|score|reward|top\d+|r2|m?iou|map|dice)($|_)"
-)
-_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl|error|r?mse|mae|wer|cer|parameters)($|_)")
+_DIRECTIONS = {":min": "lower", ":max": "higher"}
 _BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cluster\.(?!name$).*)$")
 _READING_KEYS = ("prompt", "response", "context", "text", "label", "messages", "normalize")
 
@@ -37,7 +33,8 @@ class Row:
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     by: str | None
-    higher_is_better: bool
+    better: str | None
+    """`lower` or `higher`; None if nothing tells, and then the lowest comes first."""
     rows: list[Row]
     """The best first."""
 
@@ -51,7 +48,7 @@ class Comparison:
         return sorted(names, key=lambda name: (name != self.by, name.startswith("test_")))
 
     def notes(self) -> list[str]:
-        direction = "highest" if self.higher_is_better else "lowest"
+        direction = "highest" if self.better == "higher" else "lowest"
         is_ranked = any(row.rank for row in self.rows)
         notes = [f"Ranked by {self.by}, {direction} first." if is_ranked else "No run has completed with a figure yet."]
         for keys in dict.fromkeys(tuple(row.other_data) for row in self.rows if row.other_data):
@@ -63,8 +60,8 @@ class Comparison:
 
 def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     """`by` is a figure's name, which may end in :min or :max."""
-    figure, higher = _choose_figure(histories, by)
-    sign = -1 if higher else 1
+    figure, better = _choose_figure(histories, by)
+    sign = -1 if better == "higher" else 1
     ranked = [h for h in histories if h.status.state == "completed" and figure in h.figures]
     ranked.sort(key=lambda history: sign * history.figures[figure or ""])
     ordered = list({history.run: history for history in (*ranked, *histories)}.values())
@@ -82,7 +79,7 @@ def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
         )
         for index, history in enumerate(ordered)
     ]
-    return Comparison(figure, higher, rows)
+    return Comparison(figure, better, rows)
 
 
 def differing_settings(histories: Sequence[History]) -> list[dict[str, Any]]:
@@ -106,21 +103,21 @@ def brief_setting(value: Any) -> str:
     return "auto" if value is None else format_setting(value).removeprefix(f"{Path.cwd()}/")
 
 
-def has_known_direction(by: str) -> bool:
-    return by.endswith((":min", ":max")) or bool(_HIGHER_IS_BETTER.search(by) or _LOWER_IS_BETTER.search(by))
-
-
-def _choose_figure(histories: Sequence[History], by: str | None) -> tuple[str | None, bool]:
+def _choose_figure(histories: Sequence[History], by: str | None) -> tuple[str | None, str | None]:
+    """Its name, and which way it is better, if that is known."""
     known = dict.fromkeys(name for history in histories for name in history.figures)
+    described = {name: figure.better for history in histories for name, figure in history.described.items()}
+    directions = {name: described.get(name) or guess_direction(name) for name in known}
     if by is None:
-        evaluated = [h.figures for h in histories if any(name in h.figures for name in _RANKED_BY)]
-        shared = [name for name in _RANKED_BY if evaluated and all(name in figures for figures in evaluated)]
+        preferred = [*described, *USUAL_RANKING]
+        evaluated = [h.figures for h in histories if any(name in h.figures for name in preferred)]
+        shared = [name for name in preferred if evaluated and all(name in figures for figures in evaluated)]
         shown = [name for name in known if _is_shown(name) and name != "parameters"]
-        by = next(iter(shared or sorted(shown, key=lambda name: not has_known_direction(name))), "")
-    name, direction = (by[:-4], by[-3:]) if by.endswith((":min", ":max")) else (by, None)
+        by = next(iter(shared or sorted(shown, key=lambda name: not directions[name])), "")
+    name, asked = (by[:-4], _DIRECTIONS[by[-4:]]) if by[-4:] in _DIRECTIONS else (by, None)
     if name and name not in known:
         raise RequestError(f"No run has the figure {name}: {suggest(name, known) if known else 'none has any yet.'}")
-    return name or None, direction == "max" if direction else bool(_HIGHER_IS_BETTER.search(name))
+    return name or None, asked or directions.get(name)
 
 
 def _is_shown(figure: str) -> bool:

@@ -1,4 +1,4 @@
-"""A run as `show`, `compare` and `report` see it: its settings, its inputs, its figures and their course."""
+"""A run as `show`, `compare` and `report` see it: its settings, its inputs, and its figures, step by step."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from launcher.results.figures import Figure
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses
 
@@ -57,7 +58,13 @@ class History:
         }
         return {name: value for name, value in (evaluated | self.status.metrics).items() if is_number(value)}
 
-    def course(self, kind: str, figure: str, **fields: Any) -> list[tuple[float, float]]:
+    @functools.cached_property
+    def described(self) -> dict[str, Figure]:
+        """In the job's order."""
+        events = self.latest_attempt_of("figure_described")
+        return {e["name"]: Figure(e["name"], e["better"], e["label"], e["is_share"]) for e in events}
+
+    def series(self, kind: str, figure: str, **fields: Any) -> list[tuple[float, float]]:
         """By step. Of steps that were done twice, the later counts."""
         events = (e for e in self.all(kind, **fields) if is_number(e.get("step")) and is_number(e.get(figure)))
         return sorted({event["step"]: event[figure] for event in events}.items())

@@ -11,21 +11,13 @@ import jinja2
 from launcher import __version__
 from launcher.results.charts import Chart, Line, make_chart
 from launcher.results.comparison import Comparison, brief_setting, compare
+from launcher.results.figures import USUAL_FIGURES, Figure
 from launcher.results.history import History, format_figure, format_setting
 from launcher.results.timeline import make_timeline
 from launcher.results.usage import format_seconds, read_usage, usage_rows
 
 SIGNATURE = '<meta name="generator" content="Retorta'
 _COLOURS = 8
-_HEADLINES = {
-    "valid_loss": "Validation loss",
-    "valid_bits_per_byte": "Bits per byte",
-    "valid_accuracy": "Accuracy",
-    "valid_macro_f1": "Macro F1",
-    "valid_agreement": "Agreement",
-    "test_loss": "Test loss",
-}
-_SHARES = ("valid_accuracy", "valid_agreement")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +57,16 @@ def render_report(title: str, histories: Sequence[History], by: str | None = Non
 
 
 def _describe(history: History) -> str:
-    """As in `distill: gpt2 → distilgpt2, on menu.csv`."""
-    models = [_last_name(event["name"]) for kind in ("teacher", "model") if "name" in (event := history.last(kind))]
+    """As in `JOB: gpt2 → distilgpt2, on menu.csv`."""
+    models = list(map(_last_name, _models(history).values()))
     data = _last_name(history.settings.get("data.train") or "the built-in sample")
     return str(history.settings["job.name"]) + (f": {' → '.join(models)}, on {data}" if models else "")
+
+
+def _models(history: History) -> dict[str, str]:
+    """The names of those that the job loaded, by their roles. `model`, the one that it trained, comes last."""
+    loaded = {event["event"]: event["name"] for event in history.events if {"name", "parameters"} <= event.keys()}
+    return {role: str(loaded[role]) for role in sorted(loaded, key=lambda role: role == "model")}
 
 
 def _last_name(path: str) -> str:
@@ -76,15 +74,14 @@ def _last_name(path: str) -> str:
 
 
 def _tiles_of_one(history: History) -> list[Tile]:
-    figures, status, tiles = history.figures, history.status, []
-    own = {name: name for name in figures if not name.endswith("_before")}
-    for name, label in list(({n: text for n, text in _HEADLINES.items() if n in figures} or own).items())[:4]:
-        show = "{:.1%}".format if name in _SHARES else format_figure
-        before = figures.get(f"{name}_before")
-        tiles.append(Tile(label, show(figures[name]), "" if before is None else f"from {show(before)}"))
+    figures, status = history.figures, history.status
+    headlines = [figure for figure in _described(history).values() if figure.label and figure.name in figures]
+    headlines = headlines or [Figure(name, None) for name in figures if not name.endswith("_before")]
+    tiles = [_figure_tile(figure, figures) for figure in headlines[:4]]
     if "parameters" in figures:
-        teacher = figures.get("teacher_parameters")
-        tiles.append(Tile("Parameters", _count(figures["parameters"]), f"teacher {_count(teacher)}" if teacher else ""))
+        others = {name.removesuffix("_parameters"): n for name, n in figures.items() if name.endswith("_parameters")}
+        remark = ", ".join(f"{whose} {_count(count)}" for whose, count in others.items())
+        tiles.append(Tile("Parameters", _count(figures["parameters"]), remark))
     if status.total_steps:
         tiles.append(Tile("Steps", f"{status.step:,}", f"of {status.total_steps:,}"))
     if usage := read_usage(history.run):
@@ -98,15 +95,24 @@ def _tiles_of_many(histories: Sequence[History], comparison: Comparison) -> list
     if best.rank and by:
         settings = " ".join(f"{key}={brief_setting(value)}" for key, value in best.settings.items())
         tiles.append(Tile("Best run", best.name, settings if len(settings) < 80 else ""))
-        before = histories[0].figures.get(f"{by}_before")
-        remark = "" if before is None else f"from {format_figure(before)}"
-        tiles.append(Tile(_HEADLINES.get(by, by), format_figure(best.figures[by]), remark))
+        tiles.append(_figure_tile(_described(histories[0]).get(by, Figure(by, None)), histories[0].figures))
     completed = sum(history.status.state == "completed" for history in histories)
     tiles.append(Tile("Completed", f"{completed} of {len(histories)}"))
     if seconds := sum(usage.seconds for history in histories if (usage := read_usage(history.run))):
         attempts = sum(len(history.status.attempts) for history in histories)
         tiles.append(Tile("Time in all", format_seconds(seconds), f"in {attempts} attempts"))
     return tiles
+
+
+def _described(history: History) -> dict[str, Figure]:
+    return history.described or {figure.name: figure for figure in USUAL_FIGURES}
+
+
+def _figure_tile(figure: Figure, figures: dict[str, float]) -> Tile:
+    show = "{:.1%}".format if figure.is_share else format_figure
+    before = figures.get(f"{figure.name}_before")
+    remark = "" if before is None else f"from {show(before)}"
+    return Tile(figure.label or figure.name, show(figures[figure.name]), remark)
 
 
 def _count(parameters: float) -> str:
@@ -117,45 +123,46 @@ def _count(parameters: float) -> str:
 def _charts_of_one(history: History) -> list[Chart | None]:
     marks = [(event["step"], "resumed") for event in history.all("resumed") if "step" in event]
     marks += [(event["step"], "refit") for event in history.latest_attempt_of("refit_done") if event.get("step")]
-    # A student's training loss is a blend with the teacher's term, so it does not continue the validation loss.
-    training = "training, with the teacher's term" if history.last("teacher") else "training"
+    # A loss that other models have a part in does not continue the validation loss.
+    training = "training" + "".join(f", with the {role}'s term" for role in _models(history) if role != "model")
     losses = [
-        Line(training, 0, history.course("step", "loss")),
+        Line(training, 0, history.series("step", "loss")),
         Line("validation", 1, _validation(history, "loss")),
-        Line("test", 2, history.course("eval", "loss", split="test")),
+        Line("test", 2, history.series("eval", "loss", split="test")),
     ]
-    shares = [
-        Line(label, colour, [(step, 100 * share) for step, share in _validation(history, figure)])
-        for colour, (figure, label) in enumerate(
-            {"agreement": "agrees with teacher", "accuracy": "accuracy", "macro_f1": "macro F1"}.items(), 1
+    shares = [figure for figure in _described(history).values() if figure.is_share and figure.name.startswith("valid_")]
+    percentages = [
+        Line(
+            share.label or share.name, _colour(index), [(step, 100 * y) for step, y in _validation(history, share.name)]
         )
+        for index, share in enumerate(shares, 1)
     ]
     memory = [
         Line(f"{place} {kind}", colour, _gibibytes(history, f"{place.lower()}_{kind}_bytes"), kind == "limit")
         for colour, place in ((0, "host"), (2, "GPU"))
         for kind in ("peak", "limit")
     ]
-    speed = Line("training", 0, history.course("step", "tokens_per_s"))
+    speed = Line("training", 0, history.series("step", "tokens_per_s"))
     return [
         make_chart("Loss", "", losses, marks),
-        make_chart("Validation", "%", shares, marks),
+        make_chart("Validation", "%", percentages, marks),
         make_chart("Throughput", "tokens a second", [speed], marks, from_zero=True),
         make_chart("Memory", "GiB", memory, marks, from_zero=True, merge=max),
     ]
 
 
 def _charts_of_many(histories: Sequence[History], by: str | None) -> list[Chart | None]:
-    def lines(courses: list[list[tuple[float, float]]]) -> list[Line]:
-        return [Line(histories[index].name, _colour(index), course) for index, course in enumerate(courses)]
+    def lines(series: list[list[tuple[float, float]]]) -> list[Line]:
+        return [Line(histories[index].name, _colour(index), points) for index, points in enumerate(series)]
 
     figure = (by or "").removeprefix("valid_")
     figure = figure if any(_validation(history, figure) for history in histories) else "loss"
-    place = "GPU" if any(history.course("step", "gpu_peak_bytes") for history in histories) else "Host"
+    place = "GPU" if any(history.series("step", "gpu_peak_bytes") for history in histories) else "Host"
     memory = lines([_gibibytes(history, f"{place.lower()}_peak_bytes") for history in histories])
-    speed = lines([history.course("step", "tokens_per_s") for history in histories])
+    speed = lines([history.series("step", "tokens_per_s") for history in histories])
     return [
         make_chart(f"Validation {figure.replace('_', ' ')}", "", lines([_validation(h, figure) for h in histories])),
-        make_chart("Training loss", "", lines([history.course("step", "loss") for history in histories])),
+        make_chart("Training loss", "", lines([history.series("step", "loss") for history in histories])),
         make_chart("Throughput", "tokens a second", speed, from_zero=True),
         make_chart(f"{place} memory", "GiB at the peak", memory, from_zero=True, merge=max),
     ]
@@ -166,11 +173,12 @@ def _colour(index: int) -> int | None:
 
 
 def _validation(history: History, figure: str) -> list[tuple[float, float]]:
-    return history.course("eval", figure, split="valid") or history.course("eval", figure, split=None)
+    figure = figure.removeprefix("valid_")
+    return history.series("eval", figure, split="valid") or history.series("eval", figure, split=None)
 
 
 def _gibibytes(history: History, figure: str) -> list[tuple[float, float]]:
-    return [(step, size / 2**30) for step, size in history.course("step", figure)]
+    return [(step, size / 2**30) for step, size in history.series("step", figure)]
 
 
 def _refit(history: History) -> dict[str, Any]:

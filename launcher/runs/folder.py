@@ -157,6 +157,10 @@ class RunFolder:
             )
         return manifest
 
+    def result(self) -> Path:
+        """What `run:NAME` stands for, as the job's `check` declared."""
+        return self.path / str(self.manifest().get("result", "model"))
+
     def config(self) -> Config:
         return build(Config, self.stored_config())
 

@@ -4,11 +4,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
+from launcher.errors import JobError
 from launcher.node import budget
 from launcher.runs.folder import RunFolder
 from launcher.runs.follow import describe_progress
@@ -49,7 +50,7 @@ class Job:
         self.inputs = run.manifest()["inputs"]
         self._run = run
         # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
-        self._runs_locally = config.cluster.scheduler == "local" or config.debug
+        self._runs_locally = config.runs_here
         self._attempt = len(run.attempts())
         self._first_progress: tuple[int, float] | None = None
         self._progress_written = 0.0
@@ -136,6 +137,18 @@ class Job:
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
         self._write(self._run.metrics_file, self._run.metrics() | metrics)
+
+    def describe_figure(
+        self, name: str, *, better: Literal["lower", "higher"], label: str | None = None, is_share: bool = False
+    ) -> None:
+        """Say which way a figure such as `valid_accuracy` is better, for `compare`, `report` and `export`.
+
+        Runs are ranked by the first described figure that all of them have. One with a `label` heads the report,
+        and a share, from 0 to 1, is shown in percent.
+        """
+        if better not in ("lower", "higher"):
+            raise JobError(f"The figure {name} cannot be better={better!r}: give 'lower' or 'higher'.")
+        self.event("figure_described", name=name, better=better, label=label, is_share=is_share)
 
     def repin(self, key: str, value: str) -> None:
         """Correct the run's identity, for an input that changed while the job was queued."""

@@ -28,8 +28,6 @@ from launcher.runtime.log import start_log
 from launcher.runtime.node_check import check_node, wait_for_all_nodes
 from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
 
-_RECORDED_PACKAGES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "safetensors", "numpy")
-
 
 class _NodeFault(JobError):
     """The GPU check blames the node."""
@@ -47,7 +45,7 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
     job = Job(run, config, rank, heartbeat)
     try:
         with contextlib.chdir(run.path):
-            job.event("environment", python=platform.python_version(), packages=_package_versions())
+            job.event("environment", python=platform.python_version(), packages=_package_versions(run))
             check = check_node(run, attempt, config, rank)
             if check.problem:
                 raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
@@ -85,9 +83,9 @@ def _run(module: ModuleType, job: Job) -> None:
             raise Stopped from None
 
 
-def _package_versions() -> dict[str, str]:
+def _package_versions(run: RunFolder) -> dict[str, str]:
     versions = {}
-    for package in _RECORDED_PACKAGES:
+    for package in run.manifest().get("packages", ()):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     return versions

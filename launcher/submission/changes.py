@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from launcher.config.compose import compose, with_overrides
+from launcher.config.compose import compose_site, with_overrides
 from launcher.config.fields import build, rules_of, settings_in
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
@@ -32,7 +32,7 @@ def read_changes(words: list[str], stored: Config) -> dict[str, Any]:
     if (cluster := overrides.pop("cluster", stored.cluster.name)) != stored.cluster.name:
         overrides["cluster.name"] = cluster
     if env := overrides.pop("env", None):
-        overrides = {"env": dataclasses.asdict(compose([f"env={env}"], "gpucheck").config.env)} | overrides
+        overrides = {"env": dataclasses.asdict(compose_site([f"env={env}"]).env)} | overrides
     return overrides
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from launcher import __version__, files
 from launcher.config.schema import Config
+from launcher.config.sources import usual_packages
 from launcher.config.stored import dump_yaml, load_yaml
 from launcher.errors import RequestError
 from launcher.requests.job_code import JobCode
@@ -38,6 +39,7 @@ class Freezer:
             "source": str(Path.cwd()),
             "identity": request.identity,
             "inputs": request.inputs,
+            **_declarations(request),
         }
         try:
             for folder in (draft.log_file.parent, draft.state_dir, draft.checkpoints_dir):
@@ -73,6 +75,7 @@ class Freezer:
             added = {key: pin for key, pin in request.inputs.items() if key not in manifest["inputs"]}
             manifest["inputs"] |= added
             manifest["identity"] |= added | ({"code": after} if after else {})
+            manifest |= _declarations(request)
             history = [*manifest.get("refrozen", []), {"time": round(time.time(), 3), **record}]
             files.write_json(run.manifest_file, manifest | {"retorta": __version__, "refrozen": history})
             run.append_event("refrozen", **record)
@@ -91,6 +94,12 @@ class Freezer:
         _copy(sources, draft)
         (draft / "jobs/__init__.py").touch()  # or an installed `jobs` would win over a folder without one
         self._first_copies[code] = final, list({*sources, "jobs/__init__.py"})
+
+
+def _declarations(request: Request) -> dict[str, Any]:
+    """What the job's code says of itself, for those who do not import it."""
+    packages = dict.fromkeys([*usual_packages(), *request.preflight.packages])
+    return {"own_job": not request.code.is_built_in, "result": request.preflight.result, "packages": list(packages)}
 
 
 def update(config: Config, run: RunFolder) -> None:
@@ -124,7 +133,7 @@ def _known_keys(new: Any, stored: Any) -> Any:
 
 
 def _write_request(config: Config, run: RunFolder, target: RunFolder, values: dict[str, Any]) -> None:
-    if config.cluster.scheduler == "slurm" and not config.debug:
+    if not config.runs_here:
         files.write_text(target.script_file, render_script(config, run))
     files.write_text(target.config_file, dump_yaml(values))
 

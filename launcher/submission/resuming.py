@@ -52,7 +52,7 @@ class Resumer:
     def _check_again(self, run: RunFolder, stored: Config, manifest: dict[str, Any]) -> tuple[Request, list[str]]:
         source, pins = self._source(run, manifest), manifest["inputs"]
         with contextlib.chdir(source):
-            code = find_job(stored.job["name"]) if self.refreeze else _frozen_code(run, stored)
+            code = find_job(stored.job["name"]) if self.refreeze else _frozen_code(run, stored.job["name"])
         module = code.load_for_submission()
         stored = _without_dropped_keys(stored, getattr(module, "Settings", None))
         asked = apply_changes(unlink_parents(stored, pins), read_changes(self.words, stored))
@@ -77,11 +77,11 @@ class Resumer:
         return Path.cwd()
 
 
-def _frozen_code(run: RunFolder, stored: Config) -> JobCode:
+def _frozen_code(run: RunFolder, name: str) -> JobCode:
     """A built-in job is checked by the installed code, which a sweep's points then import only once."""
-    name = stored.job["name"]
-    is_own = not (run.code_dir / "jobs/gpucheck.py").is_file() or not (BUILT_IN / f"{name}.py").is_file()
-    return JobCode(name, run.code_dir / "jobs" if is_own else BUILT_IN)
+    manifest, installed = run.manifest(), JobCode(name, BUILT_IN)
+    is_own = manifest.get("own_job", "code" in manifest["identity"])  # the first release did not record it
+    return JobCode(name, run.code_dir / "jobs") if is_own or not installed.file.is_file() else installed
 
 
 def _without_dropped_keys(stored: Config, schema: Any) -> Config:

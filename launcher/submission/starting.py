@@ -10,7 +10,6 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.checker import needs_start, read_existing
-from launcher.requests.hardware import runs_here
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status
 from launcher.runs.sweeps import Points, Sweep
@@ -45,12 +44,12 @@ def start(starts: Sequence[Start], sweep: Sweep | None = None, points: Points | 
                 if (status := statuses.get(one.run)) and not sweep:
                     print(f"Continuing {one.run.name}, which stopped: {status.cause}")
                 one.write()
-            for ready in queue([ready for ready in runs if not runs_here(ready.config)], sweep):
+            for ready in queue([ready for ready in runs if not ready.config.runs_here], sweep):
                 del unqueued[ready.run]
         except RequestError:
             _take_back(unqueued, sweep)
             raise
-        here = [(ready, take_place(ready)) for ready in runs if runs_here(ready.config)]
+        here = [(ready, take_place(ready)) for ready in runs if ready.config.runs_here]
     run_in_turn(here)
 
 
@@ -63,7 +62,7 @@ def _awaited(child: Start, statuses: dict[RunFolder, Status]) -> dict[RunFolder,
             raise RequestError(f"The run {parent.path}, whose result is needed, is gone: put it back.")
         if status.state in ("failed", "cancelled"):
             raise RequestError(f"It waits for {parent.name}, which has stopped ({status.cause}): resume it first.")
-        if status.is_live and not status.slurm_job_id and not runs_here(child.config):
+        if status.is_live and not status.slurm_job_id and not child.config.runs_here:
             raise RequestError(f"Slurm cannot wait for {parent.name}, which runs outside it: submit when it has ended.")
         if status.is_live:
             awaited[parent] = status.slurm_job_id

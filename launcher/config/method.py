@@ -5,8 +5,6 @@ from typing import Any
 
 from launcher.config.schema import METHOD_KEYS, Config
 
-_USUAL_LORA_RANK = 16
-
 
 def method_of(config: Config) -> dict[str, Any]:
     return {key: getattr(config.train, key.removeprefix("train.")) for key in METHOD_KEYS}
@@ -21,10 +19,3 @@ def with_method(config: Config, values: dict[str, Any], keys: list[str]) -> Conf
     chosen = {key.removeprefix("train."): values[key] for key in keys if key in values}
     planned = [key for key in METHOD_KEYS if key in keys or key in config.planned]
     return dataclasses.replace(config, train=dataclasses.replace(config.train, **chosen), planned=planned)
-
-
-def with_plain_method(config: Config) -> Config:
-    """What `auto` means where nothing speaks against it."""
-    rank = _USUAL_LORA_RANK if config.train.quantize in ("8bit", "4bit") else 0
-    plain = {"train.lora_rank": rank, "train.quantize": "none", "train.optimizer": "adamw"}
-    return with_method(config, plain, keys_at_auto(config))

@@ -1,0 +1,7 @@
+# What the launcher is told of the built-in jobs, of which its code knows nothing.
+
+# The job of `plan`, `data` and `fetch`, where the command names none.
+default_job: finetune
+
+# `doctor` and `env check` look for these. Every run records their versions, with those that its job declares.
+packages: [torch, transformers, tokenizers, peft, bitsandbytes, safetensors, numpy, pyarrow, openpyxl]
