@@ -11,13 +11,15 @@ dependencies:
       # The last torch whose default build is for CUDA 12. Later ones need driver 580, and Carbono may have 535.
       - torch==2.10.*
       - bitsandbytes>=0.50
+      - chardet>=7.8,<8
       - huggingface_hub>=2.8
       - hydra-core>=1.3.8,<1.4
+      - ijson>=3.4
       - jinja2>=3.1
       - numpy>=2
       - nvidia-ml-py>=12.535
       - omegaconf>=2.3,<2.4
-      - openpyxl>=3.1,<4
+      - openpyxl>=3.1,<3.2
       - peft>=0.22
       - psutil>=6
       - pyarrow>=20

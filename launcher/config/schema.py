@@ -6,6 +6,7 @@ from typing import Any
 from launcher.config.fields import setting
 from launcher.config.site import Cluster, Environment
 from launcher.config.units import parse_mib, parse_minutes, parse_seconds
+from launcher.text import parse_encoding
 
 QUANTIZATIONS = ("none", "8bit", "4bit")
 METHOD_KEYS = ("train.lora_rank", "train.quantize", "train.optimizer")
@@ -22,7 +23,9 @@ class Data:
     text: str | None = setting(None, "Column with plain text.")
     label: str | None = setting(None, "Column with the class of `text`.")
     messages: str | None = setting(None, "Column with chat messages, each with `role` and `content`.")
-    encoding: str | None = setting(None, "Of text files, as in `cp850`; by default it is detected.")
+    encoding: str | None = setting(
+        None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
+    )
     normalize: list[str] = setting([], "Changes made to all text.", choices=("lower", "strip"))
     max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)

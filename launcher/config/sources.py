@@ -121,7 +121,7 @@ def _read_text(path: Path) -> str:
         raise RequestError(f"Cannot read {path} ({error.strerror}): check its permissions.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path}, line {line}: the encoding is unknown or mixed; save it as UTF-8.") from None
+        raise RequestError(f"{path}, line {line}: it is not valid {error.encoding}; save it as UTF-8.") from None
     if slip := _find_slip(text, path, _MISLEADING):
         raise RequestError(slip)
     return text

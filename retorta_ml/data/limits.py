@@ -1,7 +1,5 @@
 """How much a data file may ask of the machine that reads it."""
 
-from typing import Any
-
 from launcher.api import RequestError
 
 MB = 2**20
@@ -19,19 +17,6 @@ def row_too_large(place: str) -> RequestError:
         f"{place}: the row is over the limit of {MAX_ROW_SIZE // MB} MB; "
         "split it, or look for a missing quote or line break."
     )
-
-
-def nested_too_deeply(place: str) -> RequestError:
-    return RequestError(f"{place}: the row is nested over the limit of {MAX_NESTING} levels; flatten it.")
-
-
-def check_nesting(value: Any, place: str) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [item for item in inner if isinstance(item, dict | list)]):
-            return
-    raise nested_too_deeply(place)
 
 
 def check_expansion(path: object, packed_size: int, unpacked_size: int) -> None:

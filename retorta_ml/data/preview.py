@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
+import sys
 from collections import Counter
 
 import numpy as np
@@ -32,11 +33,12 @@ def show_data(config: Config, model: str, key: str, trust_remote_code: bool, *, 
                     ensure_ascii=False,
                 )
             )
+        print(f"data.train: {readers['train'].describe()}", file=sys.stderr)
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     splits = survey(config, sample_size=_ENCODED_EXAMPLES)
     for name, reader in readers.items():
-        console.print(f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.columns.describe()}")
+        console.print(f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.describe()}")
     console.print(*splits.notes, *(f"warning: {warning}" for warning in splits.warnings), sep="\n")
     if splits.labels:
         counts = Counter(example.label for example in splits.sample).most_common(_SHOWN_CLASSES)

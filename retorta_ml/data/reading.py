@@ -1,7 +1,6 @@
 """Reading examples from a source: what `data.train`, `data.valid` or `data.test` names."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import itertools
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from launcher.api import Data, MissingInput, RequestError
 from retorta_ml.data.cells import BadCell, example_maker
-from retorta_ml.data.columns import Columns, choose_columns, count_known
+from retorta_ml.data.columns import choose_columns, count_known
 from retorta_ml.data.digests import full_digest, sampled_digest
 from retorta_ml.data.examples import Example
 from retorta_ml.data.formats import open_table
@@ -21,26 +20,26 @@ from retorta_ml.data.sources import find_files
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 
-_PLACES_KEPT = 5
 _QUICK_HASH_LIMIT = 200 * MB
 _quick_digest = functools.partial(sampled_digest, blocks=16, block_size=2**16, with_time=True)
 
 
-@dataclasses.dataclass
 class Reader:
     """Iterate it for the examples, any number of times.
 
-    `skipped` counts, by reason, the rows of the latest pass that gave no example, and `skipped_at` has
-    the first few places for each reason.
+    `skipped` counts, by reason, the rows of the latest pass that gave no example, and `first_skipped` has the place
+    of the first for each reason. `encodings` are those of the text files that were opened so far.
     """
 
-    source: str
-    files: list[Path]
-    columns: Columns
-    _data: Data
-    _first_table: Table
-    skipped: Counter[str] = dataclasses.field(default_factory=Counter)
-    skipped_at: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    def __init__(self, source: str, data: Data, key: str) -> None:
+        self.source, self._data = source, data
+        self.encodings: set[str] = set()
+        self.skipped: Counter[str] = Counter()
+        self.first_skipped: dict[str, str] = {}
+        with _reading(source):
+            self.files = find_files(source, key)
+            self._first_table = self._open(self.files[0])
+        self.columns = choose_columns(self._first_table.columns, data, self.files[0])
 
     def __iter__(self) -> Iterator[Example]:
         return filter(None, self._outcomes())
@@ -52,12 +51,23 @@ class Reader:
             digests = map(_quick_digest if is_sampled else full_digest, self.files)
             return hashlib.sha256(b"".join(digests)).hexdigest()
 
+    def describe(self) -> str:
+        return self.columns.describe() + (f"; encoding {', '.join(sorted(self.encodings))}" if self.encodings else "")
+
+    def _open(self, path: Path) -> Table:
+        encoding = None if self._data.encoding == "auto" else self._data.encoding
+        table = open_table(path, functools.partial(count_known, self._data), encoding)
+        if not table.columns:
+            raise RequestError(f"{path} has no rows: check that it was saved whole.")
+        self.encodings.update(filter(None, [table.encoding]))
+        return table
+
     def _outcomes(self) -> Iterator[Example | None]:
         """For each row its example, or None once it is counted."""
-        self.skipped, self.skipped_at = Counter(), {}
+        self.skipped, self.first_skipped = Counter(), {}
         for index, path in enumerate(self.files):
             with _reading(path):
-                table = _open(path, self._data) if index else self._first_table
+                table = self._open(path) if index else self._first_table
                 columns = self.columns.spelled_in(table.columns, path)
                 make_example = example_maker(columns, self._data.normalize)
                 for number, row in table.rows(columns.used()):
@@ -69,19 +79,13 @@ class Reader:
                         raise RequestError(f"{table.place} {number}, {error}") from None
                     if isinstance(outcome, str):
                         self.skipped[outcome] += 1
-                        if self.skipped[outcome] <= _PLACES_KEPT:
-                            self.skipped_at.setdefault(outcome, []).append(f"{path}:{number}")
-                        yield None
-                    else:
-                        yield outcome
+                        self.first_skipped.setdefault(outcome, f"{path.name}:{number}")
+                    yield None if isinstance(outcome, str) else outcome
 
 
 def open_reader(source: str, data: Data, key: str) -> Reader:
     """Chooses the columns and tries the first rows. `key` is data.train, data.valid or data.test."""
-    with _reading(source):
-        files = find_files(source, key)
-        table = _open(files[0], data)
-    reader = Reader(source, files, choose_columns(table.columns, data, files[0]), data, table)
+    reader = Reader(source, data, key)
     if not sum(1 for example in itertools.islice(reader._outcomes(), SAMPLE_ROWS) if example):
         if not reader.skipped:
             raise RequestError(f"{key}={source} has a header but no rows: check that it was saved whole.")
@@ -90,7 +94,7 @@ def open_reader(source: str, data: Data, key: str) -> Reader:
             f"{key}={source} has no example in its first rows ({reasons}) with "
             f"{reader.columns.describe()}: fill them in, or choose other columns."
         )
-    reader.skipped, reader.skipped_at = Counter(), {}
+    reader.skipped.clear()
     return reader
 
 
@@ -111,17 +115,9 @@ def open_readers(data: Data) -> dict[str, Reader]:
 
 def describe_skipped(reader: Reader) -> str:
     reasons = "; ".join(
-        f"{reason}: {count:,}, first at {Path(reader.skipped_at[reason][0]).name}"
-        for reason, count in reader.skipped.items()
+        f"{reason}: {count:,}, first at {reader.first_skipped[reason]}" for reason, count in reader.skipped.items()
     )
     return f" (rows skipped, {reasons})" if reasons else ""
-
-
-def _open(path: Path, data: Data) -> Table:
-    table = open_table(path, functools.partial(count_known, data))
-    if not table.columns:
-        raise RequestError(f"{path} has no rows: check that it was saved whole.")
-    return table
 
 
 @contextlib.contextmanager

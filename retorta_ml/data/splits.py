@@ -92,6 +92,7 @@ def survey(config: Config, sample_size: int) -> Splits:
 
     def key(name: str, *more: object) -> str:
         reading = [hashes[f"data.{name}"], readers[name].columns.describe(), data.context, data.normalize]
+        reading += [data.encoding] if data.encoding else []
         return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
     given = {name: Split(name, key(name), source) for name, source in sources.items() if name != "train"}

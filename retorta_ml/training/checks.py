@@ -73,7 +73,7 @@ def _read_sample(data: Data) -> DataSample:
 
             addresses[name] = pinned_address(source, reader.files)
         count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
-        notes.append(f"Reading {source}{count}: {reader.columns.describe()}{describe_skipped(reader)}")
+        notes.append(f"Reading {source}{count}: {reader.describe()}{describe_skipped(reader)}")
     if len(first_rows["train"]) < 2 and "valid" not in readers:
         raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
     if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen

@@ -42,7 +42,7 @@ def test_a_table_is_found_behind_notes_titles_and_gaps(workbook, read):
     path = workbook(Notas=[["Texto"], ["Leia antes"]], Dados=rows)
     reader = read(path)
     assert [(example.prompt, example.response) for example in reader] == [("a\nb", "007"), ("d", "NA")]
-    assert reader.skipped_at == {"no response": [f"{path}:6"]}
+    assert reader.first_skipped == {"no response": f"{path.name}:6"}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from retorta_ml.data.limits import MAX_NESTING, MAX_ROW_SIZE, MB
     ("name", "template", "filler"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "%s"}\n', "x"),
-        ("a.json", '[{"text": "a"},\n{"text": "%s"}]', "x"),
+        ("a.json", '[{"text": "a"},\n{"text": "%s"}]', "x" * 63 + "}"),
         ("a.csv", 'text\n"%s"\n', "x" * 1023 + "\n"),
         ("a.txt", "a\n%s\n", "x"),
     ],

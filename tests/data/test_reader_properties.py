@@ -11,11 +11,11 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from launcher.api import RequestError
-from retorta_ml.data.formats import decoding
+from retorta_ml.data.formats import text_file
 
 seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -35,7 +35,8 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     """So that blocks end in every kind of place."""
-    monkeypatch.setattr(decoding, "BLOCK_SIZE", 37)
+    monkeypatch.setattr(text_file, "BLOCK_SIZE", 37)
+    monkeypatch.setattr(text_file, "_SAMPLED_BLOCKS", 1000)
 
 
 def as_csv(rows, **dialect):
@@ -53,7 +54,7 @@ def test_csv(save, pairs, rows, separator, quoting, encoding):
 @seeded
 @given(st.lists(st.sampled_from(["ação", "É", "“pão”", "nº 1", "R$ 1,50", "à\nmão", "AÇÕES…", "€"]), min_size=2))
 def test_windows_1252(save, pairs, words):
-    rows = [(" ".join(words[:index]), " ".join(words[index:])) for index in range(1, len(words))]
+    rows = [("Não há pão?", "Só café."), *((" ".join(words[:n]), " ".join(words[n:])) for n in range(1, len(words)))]
     assert pairs(save("a.csv", as_csv(rows, delimiter=";").encode("cp1252"))) == rows
 
 
@@ -71,9 +72,11 @@ def test_json(save, pairs, rows, layout, escape, encoding):
 
 @seeded
 @given(st.from_regex(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,5})?([eE][+-]?[0-9]{1,3})?", fullmatch=True))
+@example("-Infinity")
+@example("7" * 5000)
 def test_json_numbers(save, pairs, number):
-    path = save("a.jsonl", f'{{"prompt": [{number}], "response": {number}}}')
-    assert pairs(path) == [(f"[{number}]", number)]
+    row = f'{{"prompt": [{number}], "response": {number}}}'
+    assert pairs(save("a.jsonl", row)) == pairs(save("a.json", f"[{row}]")) == [(f"[{number}]", number)]
 
 
 @settings(seeded, max_examples=15)

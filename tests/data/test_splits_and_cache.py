@@ -60,6 +60,7 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_settings(file, tmp_path, mo
 
     edited, copy = write_jsonl(tmp_path / "e.jsonl", ROWS[1:]), write_jsonl(tmp_path / "c.jsonl", ROWS)
     keys = [key(), key(edited), key(size=390), key(max_length=63), key(seed=1), key(normalize=["lower"])]
+    keys += [key(encoding="utf-8"), key(encoding="mac-roman")]
     assert len(set(keys)) == len(keys)
     monkeypatch.setattr(Encoder, "encode", lambda *_: pytest.fail("tokenised twice"))
     assert key(copy) == keys[0]
@@ -79,6 +80,7 @@ def test_the_data_verb_shows_columns_counts_lengths_and_the_trained_part(retorta
     shown = retorta("data", "cardápio.csv", "data.context=menu", f"job.model={models['gpt2']}").stdout
     for part in (
         "response=Resposta",
+        "encoding cp1252",
         "train: 27 examples",
         "no response: 1, first at cardápio.csv:32",
         "█",
@@ -87,7 +89,9 @@ def test_the_data_verb_shows_columns_counts_lengths_and_the_trained_part(retorta
         assert part in shown
     assert "[red]café\n\nQuanto custa" in shown
     assert "?\n⟦R$ 1,50<end>⟧" in shown
-    printed = retorta("data", "data.train=cardápio.csv", "--json").stdout.splitlines()
+    result = retorta("data", "data.train=cardápio.csv", "data.encoding=latin-1", "--json")
+    assert "encoding latin-1" in result.stderr
+    printed = result.stdout.splitlines()
     assert (len(printed), json.loads(printed[0])) == (30, {"prompt": "Quanto custa 0?", "response": "R$ 1,50"})
 
 

@@ -1,10 +1,14 @@
 import gzip
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from launcher.api import RequestError
-from retorta_ml.data.formats.decoding import BLOCK_SIZE
+from launcher.api import Data, RequestError, detect_encoding
+from launcher.config.fields import build
+from retorta_ml.data.formats.text_file import BLOCK_SIZE
 
 PAIRS = [("Quanto é o pão?", "R$ 1,50"), ("Código", "007"), ("Sódio", "NA"), ('O "x";\nou y', "1.10")]
 CSV = 'pergunta;resposta\nQuanto é o pão?;R$ 1,50\nCódigo;007\nSódio;NA\n"O ""x"";\nou y";1.10\n'
@@ -45,6 +49,8 @@ ORDINARY = {
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
     "array.json": ARRAY,
     "array.jsonl": ARRAY,
+    "comma-after-the-last.json": ARRAY.replace("}\n]", "},\n]"),
+    "arrays-joined.json": json.dumps(ROWS[:2]) + "\n[]\ufeff" + json.dumps(ROWS[2:]),
     "minified.json": json.dumps(ROWS),
     "objects-over-several-lines.json": "".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
@@ -61,16 +67,55 @@ def test_ordinary_files_give_the_same_examples(save, read, name):
     assert not reader.skipped
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac-roman"])
 @pytest.mark.parametrize("name", ["semicolons.csv", "lines.jsonl", "array.json"])
 def test_encodings(save, pairs, name, encoding):
     assert pairs(save(name, ORDINARY[name].encode(encoding))) == PAIRS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_late(save, pairs, encoding):
-    text = "prompt,response\n" + f"{'a' * 99},b\n" * 6000 + "last,café"
-    assert pairs(save("late.csv", text.encode(encoding)))[-1] == ("last", "café")
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "mac-roman", "utf-16-le"])
+@pytest.mark.parametrize("rows_before", [600, 6000])
+def test_the_first_accent_may_come_late(save, read, encoding, rows_before):
+    text = "prompt,response\n" + f"{'a' * 99},b\n" * rows_before + "Não há pão?,Só café e chá"
+    reader = read(save("late.csv", text.encode(encoding)))
+    assert (list(reader)[-1].response, reader.encodings) == ("Só café e chá", {encoding})
+
+
+def test_an_accent_beyond_the_sample_is_utf8_or_asks_for_the_encoding(save, pairs):
+    text = "prompt,response\n" + f"{'a' * 4000},b\n" * 1100 + "last,café com pão"
+    assert pairs(save("late.csv", text))[-1] == ("last", "café com pão")
+    path = save("late.csv", text.encode("cp1252"))
+    with pytest.raises(RequestError, match=r"late.csv, line 1102: .*not valid utf-8.*data.encoding="):
+        pairs(path)
+    assert pairs(path, encoding="cp1252")[-1] == ("last", "café com pão")
+
+
+@pytest.mark.parametrize(("saved", "named"), [("cp850", "cp850"), ("utf-8-sig", "utf8"), ("cp1252", "auto")])
+@pytest.mark.parametrize("name", ["semicolons.csv", "array.json"])
+def test_the_encoding_can_be_named(save, pairs, name, saved, named):
+    assert pairs(save(name, ORDINARY[name].encode(saved)), encoding=named) == PAIRS
+
+
+@pytest.mark.parametrize(("saved", "named"), [("cp1252", "utf-8"), ("utf-16-le", "utf-16"), ("utf-16", "cp1252")])
+def test_a_wrongly_named_encoding_is_refused(save, pairs, saved, named):
+    with pytest.raises(RequestError, match=rf"a.csv, line \d: .* {named}.*data.encoding"):
+        pairs(save("a.csv", CSV.encode(saved)), encoding=named)
+
+
+@pytest.mark.parametrize("name", ["ansi-brasil", "base64"])
+def test_an_unknown_encoding_is_refused_with_the_config(name):
+    with pytest.raises(RequestError, match=f"data.encoding={name} is not a text encoding"):
+        build(Data, {"encoding": name}, "data.")
+
+
+@pytest.mark.parametrize("content", [b"", b"plain words\n" * 99, "GIF89a é um formato".encode()])
+def test_what_shows_no_other_encoding_is_utf8(content):
+    assert detect_encoding(content) == "utf-8"
+
+
+def test_the_api_imports_without_chardet():
+    code = "import sys; sys.modules['chardet'] = None; from launcher.api import detect_encoding"
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
 
 
 @pytest.mark.parametrize("offset", range(1, 7))
@@ -79,12 +124,11 @@ def test_a_character_or_line_end_may_straddle_blocks(save, read, offset):
     assert [example.text for example in read(save("edge.txt", first + "\r\nb"))] == [first, "b"]
 
 
-@pytest.mark.parametrize(("first", "last"), [("utf-8", "cp1252"), ("cp1252", "utf-8")])
-@pytest.mark.parametrize("between", [1, 6000])
-def test_mixed_encodings_are_refused(save, pairs, first, last, between):
-    content = "prompt,response\nação,b\n".encode(first) + (b"a" * 99 + b",b\n") * between
-    with pytest.raises(RequestError, match=rf"mixed.csv, line (2|{between + 3}): .*encoding"):
-        pairs(save("mixed.csv", content + "ação,b\n".encode(last)))
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_later_change_from_utf8_is_refused(save, pairs, line_end):
+    start = ("prompt,response\nação,b\n" + f"{'a' * 99},b\n" * 6000).replace("\n", line_end)
+    with pytest.raises(RequestError, match=r"mixed.csv, line 6003: the text is not valid utf-8"):
+        pairs(save("mixed.csv", start.encode() + "ação,b\n".encode("cp1252")))
 
 
 def test_line_separators_stay_inside_a_string(save, pairs):
@@ -112,13 +156,13 @@ def test_rows_without_an_example_are_counted_with_their_lines(save, read):
             "no prompt": 1,
             "repeats the header": 1,
         }
-        assert reader.skipped_at["no response"] == [f"{path}:5", f"{path}:8"]
+        assert reader.first_skipped["no response"] == "a.csv:5"
 
 
-def test_null_nan_and_absent_are_no_answer_but_zero_and_false_are(save, read):
-    values = ("null", "NaN", '""', "0", "false")
-    text = "".join(f'{{"prompt": "p", "response": {value}}}\n' for value in values) + '{"prompt": "p"}'
-    reader = read(save("a.jsonl", text))
+@pytest.mark.parametrize(("start", "separator", "end"), [("", "\n", ""), ("[", ",", "]")])
+def test_null_nan_and_absent_are_no_answer_but_zero_and_false_are(save, read, start, separator, end):
+    rows = [f'{{"prompt": "p", "response": {value}}}' for value in ("null", "NaN", '""', "0", "false")]
+    reader = read(save("a.json", start + separator.join([*rows, '{"prompt": "p"}']) + end))
     assert [example.response for example in reader] == ["0", "false"]
     assert reader.skipped == {"no response": 4}
 
@@ -143,9 +187,6 @@ BROKEN = {
     "empty.csv": ("\ufeff\n", "is empty"),
     "nul.csv": ("prompt,response\na,b\0\n", "line 2: it holds a NUL"),
     "fence.csv": ("```csv\nprompt,response\na,b\n```\n", "line 1: it is a code fence"),
-    "mac.csv": (CSV.encode("mac-roman"), "line 2: .*unknown encoding"),
-    "dos.csv": (CSV.encode("cp850"), "line 2: .*unknown encoding"),
-    "russian.txt": ("Привет, мир".encode("cp1251"), "line 1: .*unknown encoding"),
     "cut.jsonl": (f'{GOOD}\n\n{{"prompt": "a', "line 3: it is not valid JSON"),
     "two-on-a-line.jsonl": (f"{GOOD}\n{GOOD}{GOOD}\n", r"line 2: .*\(Extra data"),
     "same-key.jsonl": (f'{GOOD}\n{{"prompt": "a", "prompt": "b"}}\n', "line 2: the key prompt stands twice"),
@@ -154,6 +195,11 @@ BROKEN = {
     "unclosed.json": (f"[\n{GOOD},\n{GOOD}", "line 3: the file ends before its closing"),
     "no-comma.json": (f"[\n{GOOD}\n{GOOD}]", "line 3: a comma is missing"),
     "bad-value.json": (f'[\n{GOOD},\n{{\n"prompt": oi}}]', r"line 3: .*\(Expecting value at line 4"),
+    "cut.json": (f'[\n{GOOD},\n{{"prompt": "a}}', "line 3: .*Unterminated string"),
+    "same-key.json": (f'[{GOOD},\n{{"prompt": "a", "prompt": "b"}}]', "line 2: the key prompt stands twice"),
+    "half-emoji.json": (f'[{GOOD},\n{{"prompt": "\\udc00", "response": "b"}}]', "line 2: .udc00 is half of"),
+    "not-an-object.json": (f"[{GOOD},\n7]", "line 2: a row must be a JSON object"),
+    "list-of-lists.json": (f"[[{GOOD}]]", "line 1: a row must be a JSON object"),
     "no-rows.json": ("[]", "has no rows"),
     "splits.json": (f'{{"train": [{GOOD}], "test": [{GOOD}]}}', r"several lists \(train, test\)"),
     "cut.jsonl.gz": (gzip.compress(JSONL.encode())[:-12], "damaged or unfinished gzip"),

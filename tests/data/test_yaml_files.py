@@ -62,7 +62,7 @@ REFUSED = {
     "line 1: a quote is not closed": 'a: "x\nb: 2\n',
     "line 2: a second document": "a: 1\n---\nb: 2\n",
     "line 2: it holds a control character": "a: 1\nb: \x07\n",
-    "line 2: the encoding is unknown or mixed": "a: ação\n".encode() + "b: ação\n".encode("cp1252"),
+    "line 2: it is not valid utf-8": b"a: 1\nb: \xff" + bytes(range(9)) * 9,
     "does not hold keys": "- a\n",
     "does not fit its !! tag": "a: !!int x\n",
     "over the limit of 10,000 values": ALIASES,

@@ -5,10 +5,10 @@ from collections.abc import Collection
 from pathlib import Path, PurePath
 
 from launcher.api import RequestError
-from retorta_ml.data.formats.decoding import GZIP_MAGIC, read_bytes, read_lines, read_start
 from retorta_ml.data.formats.delimited import Layout, find_layout, open_delimited
 from retorta_ml.data.formats.json_rows import open_json
 from retorta_ml.data.formats.table import CountKnown, Rows, Table
+from retorta_ml.data.formats.text_file import GZIP_MAGIC, TextFile, read_bytes
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _DELIMITED = (".csv", ".tsv")
@@ -33,32 +33,32 @@ def suffix_of(path: PurePath) -> str:
     return PurePath(path.name.lower().removesuffix(".gz")).suffix
 
 
-def open_table(path: Path, count_known: CountKnown) -> Table:
+def open_table(path: Path, count_known: CountKnown, encoding: str | None) -> Table:
     magic = next(read_bytes(path), b"")[:512]
     if re.match(rb"PAR1[\x00-\x1f]|PK\x03\x04", magic):
         return _open_binary(path, magic, count_known)
     for pattern, what in _NOT_READ.items():
         if re.match(pattern, magic):
             raise RequestError(f"{path} is {what}.")
-    suffix = suffix_of(path)
-    if not (start := read_start(path)):
+    file, suffix = TextFile(path, encoding), suffix_of(path)
+    if not (start := file.start()):
         raise RequestError(f"{path} is empty: check that it was saved and copied whole.")
     if suffix in (".xlsx", ".parquet"):
         raise RequestError(f"{path} is text, not a {suffix} file: give it its true extension, such as .csv.")
     if suffix in (*_JSON, *_DELIMITED) and start.startswith("```"):
         raise RequestError(f"{path}, line 1: it is a code fence (```); remove it, and the one at the end.")
     if suffix in _JSON or _JSON_START.match(start):
-        return open_json(path, count_known)
-    layout = find_layout(path, count_known)
+        return open_json(file, count_known)
+    layout = find_layout(file, count_known)
     if suffix in _DELIMITED or _is_table(layout, start, count_known):
-        return open_delimited(path, layout)
+        return open_delimited(file, layout)
 
     def lines(_: Collection[str]) -> Rows:
-        for number, line in enumerate(read_lines(path), 1):
+        for number, line in enumerate(file.lines(), 1):
             if text := line.rstrip():
                 yield number, {"text": text}
 
-    return Table(["text"], lines, f"{path}, line")
+    return Table(["text"], lines, f"{path}, line", file.encoding)
 
 
 def _open_binary(path: Path, magic: bytes, count_known: CountKnown) -> Table:

@@ -6,11 +6,10 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 from launcher.api import RequestError
-from retorta_ml.data.formats.decoding import read_lines
 from retorta_ml.data.formats.table import CountKnown, Rows, Table, count_filled, find_header, header_rank
+from retorta_ml.data.formats.text_file import TextFile
 from retorta_ml.data.limits import HEADER_ROWS, MAX_ROW_SIZE, row_too_large
 
 _SEPARATORS = ",;\t|"
@@ -28,10 +27,10 @@ class Layout:
     rank: tuple[int, ...]
 
 
-def find_layout(path: Path, count_known: CountKnown) -> Layout:
+def find_layout(file: TextFile, count_known: CountKnown) -> Layout:
     csv.field_size_limit(MAX_ROW_SIZE)
     lines, size = [], 0
-    for line in itertools.islice(read_lines(path), 2 * HEADER_ROWS):
+    for line in itertools.islice(file.lines(), 2 * HEADER_ROWS):
         lines.append(line)
         if (size := size + len(line)) > MAX_ROW_SIZE // 16:
             break
@@ -70,16 +69,16 @@ def _try_layout(lines: list[str], separator: str, count_known: CountKnown) -> La
     )
 
 
-def open_delimited(path: Path, layout: Layout) -> Table:
+def open_delimited(file: TextFile, layout: Layout) -> Table:
     header = [name.strip() for name in layout.header]
     named_width = max((index + 1 for index, name in enumerate(header) if name), default=0)
 
     def rows(_: Collection[str]) -> Rows:
-        lines = read_lines(path)
+        lines = file.lines()
         for number, title in enumerate(itertools.islice(lines, layout.header_line - 1), 1):
             if count_filled(title.split(layout.separator)) > 1 and not _SEP_LINE.fullmatch(title):
                 yield number, "above the header"
-        records = _records(path, lines, layout)
+        records = _records(file, lines, layout)
         _line, header_cells = next(records)
         for number, cells in records:
             if not "".join(cells).strip():
@@ -90,15 +89,15 @@ def open_delimited(path: Path, layout: Layout) -> Table:
                 yield number, dict(zip(header, cells, strict=False))
             else:
                 raise RequestError(
-                    f"{path}, line {number}: the header has {len(header)} cells and this row {len(cells)}; "
+                    f"{file.path}, line {number}: the header has {len(header)} cells and this row {len(cells)}; "
                     f"give it one for each column, with quotes around any that holds {layout.separator!r} "
                     "or a line break."
                 )
 
-    return Table([name for name in header if name], rows, f"{path}, line")
+    return Table([name for name in header if name], rows, f"{file.path}, line", file.encoding)
 
 
-def _records(path: Path, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line on which it begins."""
     number, size = layout.header_line, 0
 
@@ -106,7 +105,7 @@ def _records(path: Path, lines: Iterator[str], layout: Layout) -> Iterator[tuple
         nonlocal size
         for line in lines:
             if (size := size + len(line) + 1) > MAX_ROW_SIZE:
-                raise row_too_large(f"{path}, line {number}")
+                raise row_too_large(f"{file.path}, line {number}")
             yield line + "\n"
 
     parser = csv.reader(measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True)
@@ -116,6 +115,6 @@ def _records(path: Path, lines: Iterator[str], layout: Layout) -> Iterator[tuple
             number, size = layout.header_line + parser.line_num, 0
     except csv.Error:
         raise RequestError(
-            f"{path}, line {number}: a cell opens with a quote but does not end with one; "
+            f"{file.path}, line {number}: a cell opens with a quote but does not end with one; "
             'put the whole cell in quotes, and write any quote inside it twice ("").'
         ) from None

@@ -4,23 +4,22 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+import ijson
+
 from launcher.api import RequestError
-from retorta_ml.data.formats.decoding import read_blocks, read_lines, read_start
 from retorta_ml.data.formats.table import CountKnown, Row, Rows, Table
-from retorta_ml.data.limits import (
-    MAX_NESTING,
-    MAX_ROW_SIZE,
-    SAMPLE_ROWS,
-    check_nesting,
-    nested_too_deeply,
-    row_too_large,
-)
+from retorta_ml.data.formats.text_file import TextFile
+from retorta_ml.data.limits import MAX_NESTING, MAX_ROW_SIZE, SAMPLE_ROWS, row_too_large
 
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
+_BEFORE_A_ROW = re.compile(r"(?:[\s\ufeff,\]]|\[\s*\])*+\[?[\s\ufeff]*")
+# ijson refuses NaN, half an emoji and a comma before ], and crashes on thousands of digits. So it is shown none.
+_SHOWN_AS_ZERO = re.compile(r"\\.|[0-9]+|NaN|Infinity")
+_NOT_SHOWN = re.compile(r",(?=\s*\])|\ufeff")
 
 
 class Number(str):
@@ -29,14 +28,10 @@ class Number(str):
     __slots__ = ()
 
 
-class _RepeatedKey(ValueError):
-    pass
-
-
 def _object(pairs: list[tuple[str, Any]]) -> Row:
     row = dict(pairs)
     if len(row) < len(pairs):
-        raise _RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return row
 
 
@@ -49,38 +44,43 @@ _DECODER = json.JSONDecoder(
 )
 
 
-def parse_json(text: str, place: str) -> Any:
+def parse_json(text: str, place: str, first_line: int = 1) -> Any:
     try:
         value = _DECODER.decode(text)
-    except (ValueError, RecursionError) as error:
-        raise _refusal(error, place) from None
-    if isinstance(value, dict | list):
-        check_nesting(value, place)
-    return value
+        if text.count("{") + text.count("[") <= MAX_NESTING or _nesting(value) <= MAX_NESTING:
+            return value
+    except json.JSONDecodeError as error:
+        where = f"line {first_line + error.lineno - 1}" if error.lineno > 1 else f"its character {error.colno}"
+        cause = f"{error.msg.removesuffix(' at')} at {where}"
+        raise RequestError(f"{place}: it is not valid JSON ({cause}); mend or remove it.") from None
+    except KeyError as error:
+        raise RequestError(f"{place}: the key {error.args[0]} stands twice; keep one.") from None
+    except RecursionError:
+        pass
+    raise RequestError(f"{place}: the row is nested over the limit of {MAX_NESTING} levels; flatten it.")
 
 
-def _refusal(error: Exception, place: str, detail: str = "") -> RequestError:
-    if isinstance(error, json.JSONDecodeError):
-        cause = f"{error.msg.removesuffix(' at')} at {detail or f'column {error.colno}'}"
-        return RequestError(f"{place}: it is not valid JSON ({cause}); mend or remove it.")
-    if isinstance(error, _RepeatedKey):
-        return RequestError(f"{place}: the key {error} stands twice; keep one.")
-    return nested_too_deeply(place)
+def _nesting(value: Any) -> int:
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_nesting, value.values() if isinstance(value, dict) else value), default=0)
 
 
-def _not_a_row(place: str) -> RequestError:
-    return RequestError(f'{place}: a row must be a JSON object; write it as {{"text": "..."}}, say.')
+def _parse_row(text: str, file: TextFile, line: int) -> Row:
+    place = f"{file.path}, line {line}"
+    if not text.lstrip().startswith("{"):
+        raise RequestError(f'{place}: a row must be a JSON object; write it as {{"text": "..."}}, say.')
+    row: Row = parse_json(text, place, line)
+    return row
 
 
-def open_json(path: Path, count_known: CountKnown) -> Table:
-    read: Callable[[], Generator[tuple[int, Row]]]
-    first_line = read_start(path).lstrip().partition("\n")[0].rstrip()
-    is_lines = first_line.startswith("{") and first_line.endswith("}")
-    read = (lambda: _line_rows(path)) if is_lines else (lambda: _streamed_rows(path))
-    first_two = list(itertools.islice(read(), 2))
-    if len(first_two) == 1 and (wrapped := _unwrap(path, first_two[0][1], count_known)):
-        return Table(_keys(_numbered(wrapped)), lambda _: _numbered(wrapped), f"{path}, row")
-    return Table(_keys(read()), lambda _: read(), f"{path}, line")
+def open_json(file: TextFile, count_known: CountKnown) -> Table:
+    first_line = file.start().lstrip().partition("\n")[0].rstrip()
+    read = _line_rows if first_line.startswith("{") and first_line.endswith("}") else _streamed_rows
+    first_two = list(itertools.islice(read(file), 2))
+    if len(first_two) == 1 and (wrapped := _unwrap(file.path, first_two[0][1], count_known)):
+        return Table(_keys(_numbered(wrapped)), lambda _: _numbered(wrapped), f"{file.path}, row", file.encoding)
+    return Table(_keys(read(file)), lambda _: read(file), f"{file.path}, line", file.encoding)
 
 
 def _numbered(rows: list[Row]) -> Generator[tuple[int, Row]]:
@@ -114,99 +114,59 @@ def _unwrap(path: Path, whole: Row, count_known: CountKnown) -> list[Row] | None
     return None
 
 
-def _line_rows(path: Path) -> Generator[tuple[int, Row]]:
-    decode = _DECODER.raw_decode
-    for number, line in enumerate(read_lines(path), 1):
-        try:
-            row, end = decode(line)
-        except (ValueError, RecursionError):
-            row, end = None, -1
-        # The careful way is for the few lines that are padded, broken or possibly deep.
-        if end != len(line) or (end > 2 * MAX_NESTING and line.count("{") + line.count("[") > MAX_NESTING):
-            if _BLANK.fullmatch(line):
+def _line_rows(file: TextFile) -> Generator[tuple[int, Row]]:
+    for number, line in enumerate(file.lines(), 1):
+        if not _BLANK.fullmatch(line):
+            yield number, _parse_row(line.lstrip("\ufeff"), file, number)
+
+
+def _streamed_rows(file: TextFile) -> Generator[tuple[int, Row]]:
+    """The objects of an array, or objects that follow each other over several lines each.
+
+    ijson checks the file and finds where each row ends. `parse_json` gives the values, as ijson respells numbers.
+    """
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, multiple_values=True)
+    text, line, depth, in_string = "", 1, 0, False
+    try:
+        for part in _cut_after_braces(file):
+            text += part
+            if len(text) > MAX_ROW_SIZE:
+                raise row_too_large(f"{file.path}, line {_row_start(text, line)[1]}")
+            shown = _NOT_SHOWN.sub("", _SHOWN_AS_ZERO.sub("0", part))
+            if in_string and '"' not in shown:  # ijson would read the string again from its start
                 continue
-            row = parse_json(line.lstrip("\ufeff"), f"{path}, line {number}")
-        if type(row) is not dict:
-            raise _not_a_row(f"{path}, line {number}")
-        yield number, row
+            parser.send(shown.encode() + b" ")
+            kinds = [kind for kind, _ in events]
+            events.clear()
+            depth, in_string = depth + kinds.count("start_map") - kinds.count("end_map"), "end_map" not in kinds
+            if depth == 0 and not in_string:
+                row, line = _row_start(text, line)
+                yield line, _parse_row(row, file, line)
+                text, line = "", line + row.count("\n")
+        parser.close()
+        is_valid = True
+    except ijson.JSONError:
+        is_valid = False
+    row, line = _row_start(text, line)
+    if row:
+        _parse_row(row, file, line)  # names a fault inside the row, with its line
+        raise RequestError(f"{file.path}, line {line}: a comma is missing between two rows, or is astray; mend it.")
+    if not is_valid:
+        raise RequestError(f"{file.path}, line {line}: the file ends before its closing ]; copy it again.")
 
 
-def _streamed_rows(path: Path) -> Generator[tuple[int, Row]]:
-    """The objects of an array, or objects that follow each other over several lines each."""
-    stream = _Stream(path)
-    while stream.peek():
-        if not stream.take("["):
-            yield stream.row()
-            continue
-        while not stream.take("]"):
-            if not stream.peek():
-                raise RequestError(f"{stream.place}: the file ends before its closing ]; copy it again.")
-            yield stream.row()
-            if not stream.take(",") and stream.peek() not in ("]", ""):
-                raise RequestError(f"{stream.place}: a comma is missing between two rows; add it.")
+def _cut_after_braces(file: TextFile) -> Generator[str]:
+    rest = ""
+    for block in file.blocks():
+        *parts, rest = (rest + block).split("}")
+        yield from (part + "}" for part in parts)
+        if len(rest) > MAX_ROW_SIZE:
+            break
+    yield rest
 
 
-class _Stream:
-    """A window on a file's text, from which the standard decoder takes one value at a time."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._blocks = path, read_blocks(path)
-        self._text, self._position, self._line = "", 0, 1
-
-    @property
-    def place(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not blank; nothing at the end."""
-        while True:
-            blank = _BLANK.match(self._text, self._position)
-            self._advance(blank.end() if blank else self._position)
-            if self._position < len(self._text) or not self._extend():
-                return self._text[self._position : self._position + 1]
-
-    def take(self, character: str) -> bool:
-        found = self.peek() == character
-        self._position += found
-        return found
-
-    def row(self) -> tuple[int, Row]:
-        row, end = self._decode()
-        if type(row) is not dict:
-            raise _not_a_row(self.place)
-        if end - self._position > MAX_ROW_SIZE:
-            raise row_too_large(self.place)
-        if sum(self._text.count(bracket, self._position, end) for bracket in "{[") > MAX_NESTING:
-            check_nesting(row, self.place)
-        line = self._line
-        self._advance(end)
-        return line, row
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return _DECODER.raw_decode(self._text, self._position)
-            except json.JSONDecodeError as error:
-                line = self._line + self._text.count("\n", self._position, error.pos)
-                # The window's edge may have cut a string, a word such as `false`, or an escape.
-                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if may_be_cut and len(self._text) - self._position > MAX_ROW_SIZE:
-                    raise row_too_large(self.place) from None
-                if not (may_be_cut and self._extend()):
-                    raise _refusal(error, self.place, f"line {line}") from None
-            except (ValueError, RecursionError) as error:
-                raise _refusal(error, self.place) from None
-
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _extend(self) -> bool:
-        """Doubles what is unread, so that a long row is parsed only a few times."""
-        unread = text = self._text[self._position :]
-        for block in self._blocks:
-            text += block
-            if len(text) > 2 * len(unread):
-                break
-        self._text, self._position = text, 0
-        return len(text) > len(unread)
+def _row_start(text: str, line: int) -> tuple[str, int]:
+    """The text without the punctuation before its row, and the line on which that begins."""
+    row = _BEFORE_A_ROW.sub("", text, count=1)
+    return row, line + text.count("\n", 0, len(text) - len(row))

@@ -18,6 +18,7 @@ class Table:
     rows: Callable[[Collection[str]], Rows]
     # A row's number completes it, as in "train.csv, line" 7.
     place: str
+    encoding: str | None = None  # of a text format
 
 
 def header_rank(cells: Sequence[str], count_known: CountKnown) -> tuple[int, bool]:
