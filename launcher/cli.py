@@ -1,52 +1,10 @@
 """The command line: parse, and hand over to the verb's module."""
 
-import argparse
-import importlib
 import os
 import sys
-from types import ModuleType
-from typing import NoReturn
 
-from launcher import __version__
-from launcher.errors import RequestError, suggest
-
-VERBS = {
-    "status": "show the runs, or tell the story of one",
-    "logs": "print a run's log",
-    "cancel": "stop runs or sweeps; each can be continued later",
-    "resume": "continue a stopped run, or what failed of a sweep",
-    "show": "show a run's config, versions, inputs and use of resources",
-    "compare": "rank runs by their held-out figures",
-    "report": "write a run or a sweep as one HTML file",
-    "export": "write a result as a standard Hugging Face folder",
-    "clean": "free checkpoints and caches",
-    "plan": "show the memory that a run needs, and what each partition can do",
-    "data": "show how a data file will be read",
-    "script": "print an sbatch script that anybody can submit",
-    "fetch": "download a run's models and data, for nodes without a network",
-    "env": "create, update, list and check conda environments",
-    "doctor": "check a cluster, from its login node to its GPUs",
-    "init": "describe this cluster in conf/cluster/NAME.yaml",
-    "completion": "print the shell completion for bash or zsh",
-}
-_EXAMPLES = """\
-examples:
-  retorta job=distill                         train here, on the built-in sample
-  retorta job=distill debug=true              a few steps in this process
-  retorta +cluster=carbono job=finetune data.train=menu.jsonl time=2h
-  retorta +cluster=carbono job=finetune -m train.lr=1e-4,3e-4
-  retorta +cluster=carbono job=script -- python train.py --lr 1e-4
-  retorta plan +cluster=carbono job.model=Qwen/Qwen2.5-7B
-  retorta data menu.csv data.context=cardapio
-  retorta script +cluster=carbono job=distill > distill.sbatch
-
-exit status: 0 success, 1 the run failed, 2 the request is wrong
-"""
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise RequestError(f"{message[0].upper()}{message[1:]}: see `{self.prog} --help`.")
+from launcher.commands.parser import make_parser, split_verb
+from launcher.errors import RequestError
 
 
 def main(argv: list[str]) -> int:
@@ -65,39 +23,15 @@ def main(argv: list[str]) -> int:
 def _dispatch(argv: list[str]) -> int:
     """What follows `--` is the user's own command, and is never parsed."""
     end = argv.index("--") if "--" in argv else len(argv)
-    words, own_command = argv[:end], argv[end + 1 :]
-    if "--remote" in words:
-        words.remove("--remote")
-        return int(importlib.import_module("launcher.commands.remote").main(words + argv[end:]))
-    verb = words.pop(0) if words and words[0] in VERBS else None
-    if verb is None and words and "=" not in words[0] and not words[0].startswith("-"):
-        raise RequestError(f"{words[0]} is neither a key=value nor a verb: {suggest(words[0], VERBS)}")
+    verb, words = split_verb([word for word in argv[:end] if word != "--remote"])
+    own_command = argv[end + 1 :]
+    if "--remote" in argv[:end]:
+        from launcher.commands import remote  # slow to import
+
+        return remote.main(verb, words, own_command)
     args = make_parser(verb).parse_intermixed_args(words)
     if hasattr(args, "own_command"):
         args.own_command = own_command
     elif own_command:
         raise RequestError(f"{verb} takes no command after --: drop it.")
-    return int(_command(verb).main(args))
-
-
-def make_parser(verb: str | None) -> argparse.ArgumentParser:
-    """Without a verb, the parser of a submission."""
-    command = _command(verb)
-    parser = _Parser(prog="retorta", formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
-    if verb:
-        examples = getattr(command, "EXAMPLES", "")
-        parser.prog, parser.description = f"retorta {verb}", VERBS[verb]
-        parser.epilog = examples and f"examples:\n{examples}"
-    else:
-        verbs = "".join(f"  {verb:<12}{summary}\n" for verb, summary in VERBS.items())
-        parser.usage = "retorta [+cluster=NAME] job=NAME [key=value ...] [flags]\n       retorta VERB ..."
-        parser.description = "From a data file to a trained model, here or on Slurm."
-        parser.epilog = f"verbs:\n{verbs}\n{_EXAMPLES}"
-        parser.add_argument("--version", action="version", version=f"retorta {__version__}")
-    command.add_arguments(parser)
-    parser.add_argument("--remote", action="store_true", help="do this on the cluster of +cluster=NAME, over ssh")
-    return parser
-
-
-def _command(verb: str | None) -> ModuleType:
-    return importlib.import_module(f"launcher.commands.{verb or 'launch'}")
+    return int(args.main(args))

@@ -21,7 +21,7 @@ from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
 from launcher.runs import folder, sweeps
-from launcher.runs.polling import watch
+from launcher.runs.follow import watch
 from launcher.runs.status import Status, read_status
 
 _ENTRY = """\

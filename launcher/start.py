@@ -12,13 +12,15 @@ from launcher.locations import forget_working_folder
 
 
 def main() -> None:
-    forget_working_folder()
+    forget_working_folder()  # before any import that a file in that folder could shadow
+    import dataclasses
+
     from launcher.config.stored import load_config
     from launcher.errors import RequestError
     from launcher.requests.checker import locate
     from launcher.requests.planner import plan_request
     from launcher.requests.request import make_request
-    from launcher.runtime.frozen import frozen_command, frozen_environment
+    from launcher.runtime.rank_processes import frozen_command, frozen_environment
     from launcher.slurm import partitions
     from launcher.slurm.tools import on_compute_node
     from launcher.submission import freeze
@@ -29,7 +31,8 @@ def main() -> None:
         request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
         run = locate(request)
         if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
-            request = plan_request(request, request.config, partitions.query_partitions_of(request.config.cluster), run)
+            live = partitions.query_partitions_of(request.config.cluster)
+            request = plan_request(dataclasses.replace(request, live=live), run)
         if not run.exists():
             freeze.Freezer().create(request, run)
         elif all(attempt.outcome != "completed" for attempt in run.attempts()):

@@ -8,8 +8,8 @@ import signal
 import socket
 from pathlib import Path
 
+from launcher.commands.arguments import add_run_arguments, select_runs
 from launcher.commands.output import print_json
-from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, read_statuses

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
+from launcher.commands.arguments import add_run_arguments, select_runs, split_words
 from launcher.commands.output import print_json
-from launcher.commands.selection import add_run_arguments, select_runs, split_words
 from launcher.config.units import format_bytes
 from launcher.results.cleaning import Item, remove, size_of, survey
 from launcher.results.history import read_histories

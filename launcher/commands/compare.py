@@ -3,8 +3,8 @@
 import argparse
 import sys
 
+from launcher.commands.arguments import add_ranking_argument, add_run_arguments, select_runs
 from launcher.commands.output import print_json
-from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.errors import RequestError
 from launcher.results.comparison import Comparison, brief_setting, compare
 from launcher.results.history import History, format_figure, format_setting, is_number, read_histories
@@ -23,10 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_ranking_argument(parser)
     parser.add_argument("--csv", action="store_true", help="print CSV, for a spreadsheet")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each run")
-
-
-def add_ranking_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--by", metavar="FIGURE", help="rank by this figure; FIGURE:max or :min says which way")
 
 
 def main(args: argparse.Namespace) -> int:

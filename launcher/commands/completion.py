@@ -9,12 +9,14 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from launcher import cli
-from launcher.commands.selection import split_words
+from launcher.commands.arguments import split_words
+from launcher.commands.parser import VERBS, make_parser
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.config.sources import default_job, options_of
+from launcher.environments import ACTIONS
 from launcher.errors import RequestError
+from launcher.requests.job_code import build_settings, find_job
 from launcher.runs.folder import list_runs
 from launcher.runs.sweeps import list_sweeps
 
@@ -94,7 +96,7 @@ def complete(words: list[str], begun: str) -> list[str]:
     """`words` are those before the one that is begun. With no answer, the shell offers files."""
     if "--" in words:
         return []
-    verb = words[0] if words and words[0] in cli.VERBS else None
+    verb = words[0] if words and words[0] in VERBS else None
     found: list[str] = []
     with contextlib.suppress(RequestError, OSError):  # a line that is still being typed may well be wrong
         found.extend(_candidates(verb, words, begun))
@@ -103,9 +105,9 @@ def complete(words: list[str], begun: str) -> list[str]:
 
 def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]:
     if not words:
-        yield from cli.VERBS
+        yield from VERBS
     if verb or begun.startswith("-") or (words and words[-1].startswith("-")):
-        actions = [action for action in cli.make_parser(verb)._actions if action.help != argparse.SUPPRESS]
+        actions = [action for action in make_parser(verb).arguments if action.help != argparse.SUPPRESS]
         if taking := next((a for a in actions if words and words[-1] in a.option_strings and a.nargs != 0), None):
             yield from taking.choices or (_figures(words[:-1]) if words[-1] == "--by" else ())
             return
@@ -115,8 +117,6 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
         if len(words) == 1:
             yield from (choice for action in actions if not action.option_strings for choice in action.choices or ())
     if words == ["env"] and "=" not in begun and not begun.startswith("+"):
-        from launcher.commands.env import ACTIONS
-
         yield from ACTIONS
         return
     if verb in _WITH_RUNS:
@@ -173,14 +173,12 @@ def _values(key: str, begun: str, groups: list[str], words: list[str]) -> Iterat
 def _fields(groups: list[str], *, with_job: bool) -> dict[str, tuple[Any, dataclasses.Field[Any]]]:
     found = list(settings_in(Config()))
     if with_job:
-        from launcher.requests.job_code import build_settings, find_job
-
         job = _composed(groups).job
         found += settings_in(build_settings(find_job(job["name"]).load_for_submission(), job), "job.")
     return {key: (owner, field) for key, owner, field in found if key not in ("job", "planned")}
 
 
 def _composed(groups: list[str]) -> Config:
-    from launcher.config.compose import compose
+    from launcher.config.compose import compose  # Hydra, which most completions do without
 
     return compose(groups, default_job=default_job()).config

@@ -16,7 +16,7 @@ from launcher.doctor.findings import Finding, from_refusal
 from launcher.errors import RequestError
 from launcher.requests.request import settle
 from launcher.slurm.measurements import keep_measurement
-from launcher.slurm.partitions import LivePartition, query_live_partitions, query_settings
+from launcher.slurm.partitions import LivePartition, query_partitions, query_settings
 
 EXAMPLES = """\
   retorta doctor +cluster=carbono
@@ -58,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _examine(config: Config, seconds: int | None) -> Iterator[Finding]:
-    live = query_live_partitions()
+    live = query_partitions()
     yield login.check_slurm(live)
     yield from login.check_partitions(config, live) if live is not None else ()
     needed = [

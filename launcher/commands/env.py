@@ -11,6 +11,7 @@ from launcher.config.compose import compose_site
 from launcher.config.env_files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.config.schema import Config
 from launcher.config.sources import find_file
+from launcher.environments import ACTIONS
 from launcher.environments.inspection import conda_environments, load_modules
 from launcher.environments.requirements import inspect_usual_packages, judge_environment
 from launcher.errors import RequestError, suggest
@@ -23,7 +24,6 @@ EXAMPLES = """\
   retorta env list +cluster=carbono
   retorta env check basetorch +cluster=carbono
 """
-ACTIONS = ("create", "update", "list", "check")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,16 +4,14 @@ import argparse
 import re
 from pathlib import Path
 
-from launcher.commands.compare import add_ranking_argument
-from launcher.commands.outcome import conclude_run, talking
-from launcher.commands.selection import split_words
+from launcher.commands.arguments import add_ranking_argument, split_names_from_settings
+from launcher.commands.launch import launch
+from launcher.commands.output import conclude_run, messages_aside
 from launcher.config.compose import compose
-from launcher.config.overrides import is_override
 from launcher.errors import RequestError
 from launcher.results.comparison import compare
 from launcher.results.history import History, format_figure, format_setting, read_histories
 from launcher.runs.sweeps import find_runs
-from launcher.submission.launching import launch
 
 EXAMPLES = """\
   retorta export teacher                        to exports/teacher, on this machine
@@ -35,24 +33,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs_dir, words = split_words(args.runs)
-    settings = [word for word in words if is_override(word) and not (runs_dir / word).is_dir()]
-    if not (names := [word for word in words if word not in settings]):
-        raise RequestError("Name the run or the sweep to export: `retorta status` lists them.")
+    runs_dir, names, settings = split_names_from_settings(args.runs, "export")
     if own := next((word for word in settings if re.match(r"\+*(job|job\.name|job\.model|experiment)=", word)), None):
         raise RequestError(f"{own} does not apply to an export, which takes a run's name: drop it.")
     histories = read_histories([run for name in names for run in find_runs(runs_dir, name)])
-    with talking(as_json=args.json):
+    with messages_aside(as_json=args.json):
         source = histories[0] if len(histories) == 1 else _best_of(histories, args.by)
-        if source.status.state in ("failed", "cancelled"):
+        if source.status.has_stopped:
             raise RequestError(f"{source.name} has no result, as it is {source.status.state}: resume it first.")
         if source.status.state == "completed" and not source.run.model_dir.is_dir():
             raise RequestError(f"{source.name} saved no model/, so there is nothing to export: name another run.")
         target = Path(args.to or Path("exports", source.name)).expanduser().absolute()
         request = ["job=export", f"job.model=run:{source.run.path}", f"job.to={target}", f"runs_dir={runs_dir}"]
         request.append(f"name=export-{source.name[:_LONGEST_NAME]}")
-        status = launch([*request, *_inherited(source, settings), *settings], wait=args.wait)
-    return conclude_run(status, as_json=args.json)
+        run = launch([*request, *_inherited(source, settings), *settings])
+    return conclude_run(run, wait=args.wait, as_json=args.json)
 
 
 def _best_of(histories: list[History], by: str | None) -> History:

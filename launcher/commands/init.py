@@ -12,7 +12,7 @@ from launcher import files
 from launcher.doctor.cluster_file import Site, describe_site
 from launcher.environments.inspection import available_modules
 from launcher.errors import RequestError
-from launcher.slurm.partitions import query_live_partitions
+from launcher.slurm.partitions import query_partitions
 from launcher.slurm.tools import call
 
 EXAMPLES = """\
@@ -43,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _read_site() -> Site:
-    if not (partitions := query_live_partitions()):
+    if not (partitions := query_partitions()):
         raise RequestError("No Slurm with partitions answers here: run `init` on the cluster's login node.")
     prefix = Path(sys.prefix)
     is_built = (prefix / "conda-meta/retorta-built.yml").exists()

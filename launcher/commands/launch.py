@@ -2,25 +2,24 @@
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
-from launcher.commands.outcome import conclude_run, conclude_sweep, print_points, talking
-from launcher.commands.output import print_json
+from launcher.commands.output import conclude_run, conclude_sweep, messages_aside, print_json, print_points
 from launcher.config.compose import compose
 from launcher.config.overrides import split_override
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
-from launcher.requests.chains import has_completed, parents_of
-from launcher.requests.checker import Checker, locate
+from launcher.requests.chains import has_completed
+from launcher.requests.checker import Checker, check_machine, locate
 from launcher.requests.request import Request, with_job_defaults
 from launcher.requests.resources import describe_resources
 from launcher.requests.sweep import CheckedSweep, check_sweep
 from launcher.runs.folder import RunFolder
-from launcher.slurm.script import render_script
-from launcher.submission.freeze import Freezer
-from launcher.submission.launching import launch, start_of
-from launcher.submission.queueing import Ready, group_by_request, render_array
-from launcher.submission.starting import start
+from launcher.runs.status import needs_start, read_existing
+from launcher.runtime.local import run_here
+from launcher.submission.freeze import render_script
+from launcher.submission.starting import Start, group_for_slurm, render_array, start
 
 _NOTHING_DONE = "--- dry run: nothing was written or submitted"
 
@@ -48,26 +47,30 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _single(args: argparse.Namespace) -> int:
-    if not (args.cfg or args.dry_run):
-        with talking(as_json=args.json):
-            status = launch(args.settings, args.own_command, wait=args.wait)
-        return conclude_run(status, as_json=args.json)
-    asked = compose(args.settings, command=args.own_command).config
-    if args.cfg:
-        print(dump_yaml(dataclasses.asdict(with_job_defaults(asked))), end="")
+    if args.cfg or args.dry_run:
+        _show_single(args)
         return 0
-    checker = Checker(may_download=False)
-    run = locate(request := checker.request(asked))
-    shown = _describe(checker.plan(request, asked, run), run)
-    if args.json:
-        print_json(shown)
-        return 0
-    print(f"--- config\n{dump_yaml(shown['config'])}")
-    print("--- resources", shown["resources"], *shown["notes"], sep="\n")
-    if shown["script"]:
-        print(f"\n--- script\n{shown['script']}", end="")
-    print(f"\n{_NOTHING_DONE}")
-    return 0
+    with messages_aside(as_json=args.json):
+        run = launch(args.settings, args.own_command)
+    return conclude_run(run, wait=args.wait, as_json=args.json)
+
+
+def launch(words: list[str], command: Sequence[str] = ()) -> RunFolder:
+    """Do what `retorta WORDS -- COMMAND` does: return once Slurm has the run, or once it has ended here."""
+    asked, cluster_was_named = compose(words, command=command)
+    check_machine(asked, cluster_was_named=cluster_was_named)
+    checker = Checker(may_download=True)
+    request = checker.check(asked)
+    run = locate(request)
+    status = read_existing([run]).get(run)
+    if status and not needs_start(status):  # nor a plan: here, it may itself be what fills the memory
+        print(*request.notes, f"This run is already {status.state}; name=NEW would start another.", sep="\n")
+        return run
+    request = checker.plan(request, run)
+    for note in request.notes:
+        print(note)
+    run_here(start([Start.of(request, run)]))
+    return run
 
 
 def _sweep(args: argparse.Namespace) -> int:
@@ -77,15 +80,32 @@ def _sweep(args: argparse.Namespace) -> int:
     if args.dry_run:
         _show_sweep(checked, as_json=args.json)
         return 0
-    with talking(as_json=args.json):
+    with messages_aside(as_json=args.json):
         for note in checked.notes:
             print(note)
         if left := len(checked.points) - len(checked.to_start):
             print(f"{left} point(s) are already completed or under way.")
-        freezer = Freezer()
-        starts = [start_of(checked.points[run].request, run, freezer) for run in checked.to_start]
-        start(starts, checked.sweep, checked.values)
+        starts = [Start.of(checked.points[run].request, run) for run in checked.to_start]
+        run_here(start(starts, checked.sweep, checked.values))
     return conclude_sweep(checked.sweep, list(checked.points), wait=args.wait, as_json=args.json)
+
+
+def _show_single(args: argparse.Namespace) -> None:
+    asked = compose(args.settings, command=args.own_command).config
+    if args.cfg:
+        print(dump_yaml(dataclasses.asdict(with_job_defaults(asked))), end="")
+        return
+    checker = Checker(may_download=False)
+    run = locate(request := checker.check(asked))
+    shown = _describe(checker.plan(request, run), run)
+    if args.json:
+        print_json(shown)
+        return
+    print(f"--- config\n{dump_yaml(shown['config'])}")
+    print("--- resources", shown["resources"], *shown["notes"], sep="\n")
+    if shown["script"]:
+        print(f"\n--- script\n{shown['script']}", end="")
+    print(f"\n{_NOTHING_DONE}")
 
 
 def _describe(request: Request, run: RunFolder) -> dict[str, Any]:
@@ -103,13 +123,12 @@ def _describe(request: Request, run: RunFolder) -> dict[str, Any]:
 def _show_sweep(checked: CheckedSweep, *, as_json: bool) -> None:
     sweep, points = checked.sweep, checked.points
     configs = {run: points[run].request.config for run in checked.to_start}
-    queued = []
-    for run, config in configs.items():
-        parents = (parent for parent in parents_of(config, points[run].request.inputs) if not has_completed(parent))
-        queued += [] if config.runs_here else [Ready(run, config, dict.fromkeys(parents))]
+    starts = [Start.of(points[run].request, run) for run in checked.to_start]
+    for one in starts:
+        one.awaited = dict.fromkeys(parent for parent in one.parents if not has_completed(parent))
     scripts = [
         render_array(sweep, sweep.path / f"array-{number}", group, checked.values)
-        for number, group in enumerate(group_by_request(queued), 1)
+        for number, group in enumerate(group_for_slurm(starts), 1)
     ]
     if as_json:
         shown = [_describe(point.request, run) | {"values": point.values} for run, point in points.items()]

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from launcher.commands.selection import add_run_arguments, select_runs
+from launcher.commands.arguments import add_run_arguments, named_or_newest
 from launcher.errors import RequestError
 from launcher.runs.follow import follow, wait_for
 
@@ -19,12 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs, were_named = select_runs(args.runs)
-    if not runs:
-        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
-    if were_named and len(runs) > 1:
-        raise RequestError(f"logs prints one run at a time: give one name, such as {runs[0].name}.")
-    run = runs[-1]
+    run, *others = named_or_newest(args.runs)
+    if others:
+        raise RequestError(f"logs prints one run at a time: give one name, such as {run.name}.")
     if args.follow:
         wait_for(run)
     elif run.log_size():

@@ -1,14 +1,21 @@
-"""What the verbs print about a run."""
+"""What the verbs print about a run or a sweep, and how a submission ends: waiting, its summary and its exit status."""
 
+import collections
+import contextlib
 import dataclasses
 import json
 import shlex
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.files import finite_or_null
+from launcher.results.tables import format_table
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import Status
+from launcher.runs.follow import wait_for, watch
+from launcher.runs.status import Status, read_status, read_statuses
+from launcher.runs.sweeps import Sweep
 
 
 def print_json(value: Any) -> None:
@@ -50,3 +57,83 @@ def _describe_metrics(metrics: dict[str, Any]) -> dict[str, str]:
         if f"{key}_before" in shown:
             shown[key] = f"{shown.pop(f'{key}_before')} before, {shown[key]} after"
     return shown
+
+
+@contextlib.contextmanager
+def messages_aside(*, as_json: bool) -> Iterator[None]:
+    """Under --json, everything but the result goes to stderr."""
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        yield
+
+
+def conclude_run(run: RunFolder, *, wait: bool, as_json: bool) -> int:
+    with messages_aside(as_json=as_json):
+        status, submission = read_status(run), run.submission()
+        if wait and status.is_live:
+            job = f", Slurm job {submission.slurm_job_id}" if submission.slurm_job_id else ""
+            with _waiting(f"Following {run.name}{job}", "run", run.path):
+                status = wait_for(run, submission.log_offset)
+        print_result(status)
+    if as_json:
+        print_json(status)
+    return int(status.has_stopped)
+
+
+def conclude_sweep(sweep: Sweep, runs: Sequence[RunFolder], *, wait: bool, as_json: bool) -> int:
+    with messages_aside(as_json=as_json):
+        statuses = read_statuses(runs)
+        _print_sweep(sweep, statuses)
+        if wait and any(status.is_live for status in statuses):
+            with _waiting(f"\nWaiting for {sweep.name}", "sweep", sweep.path):
+                statuses = _print_changes(runs, statuses)
+            _print_sweep(sweep, statuses)
+    if as_json:
+        values = sweep.points()
+        points = [dataclasses.asdict(status) | {"values": values[status.name]} for status in statuses]
+        print_json({"name": sweep.name, "path": str(sweep.path), "points": points})
+    return int(any(status.has_stopped for status in statuses))
+
+
+def print_points(values: Sequence[dict[str, str]], before: dict[str, list[str]], after: dict[str, list[str]]) -> None:
+    """A row for each point, with its swept values between other columns."""
+    keys = dict.fromkeys(key for point in values for key in point)
+    swept = {key: [" ".join(point.get(key, "-").split()) for point in values] for key in keys}
+    columns = [[title, *cells] for title, cells in (*before.items(), *swept.items(), *after.items()) if any(cells)]
+    print(format_table(list(zip(*columns, strict=True))))
+
+
+def _print_sweep(sweep: Sweep, statuses: list[Status]) -> None:
+    values = sweep.points()
+    after: dict[str, list[str]] = {
+        "STATE": [status.state for status in statuses],
+        "JOB": [status.slurm_job_id or "" for status in statuses],
+        "CAUSE": ["" if status.is_live else status.cause or "" for status in statuses],
+    }
+    print()
+    print_points([values[status.name] for status in statuses], {"NAME": [status.name for status in statuses]}, after)
+    counts = collections.Counter(status.state for status in statuses)
+    print(f"\nsweep  {sweep.name}: {', '.join(f'{count} {state}' for state, count in counts.items())}")
+    verb = (
+        "resume" if counts["failed"] or counts["cancelled"] else "compare" if set(counts) == {"completed"} else "status"
+    )
+    print(f"next   {command_for(verb, sweep.path)}")
+
+
+def _print_changes(runs: Sequence[RunFolder], statuses: list[Status]) -> list[Status]:
+    """Until none is live."""
+    for latest in watch(runs):
+        for before, now in zip(statuses, latest, strict=True):
+            if now.state != before.state:
+                print(f"{now.name} is {now.state}" + (f": {now.cause}" if now.cause else ""), flush=True)
+        statuses = latest
+    return statuses
+
+
+@contextlib.contextmanager
+def _waiting(heading: str, what: str, path: Path) -> Iterator[None]:
+    print(f"{heading}. Ctrl-C leaves it running.", flush=True)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"\nThe {what} goes on: `{command_for('cancel', path)}` stops it.")
+        raise

@@ -28,14 +28,15 @@ def main(args: argparse.Namespace) -> int:
     asked = compose(args.settings, default_job=default_job()).config
     live = partitions.query_partitions_of(asked.cluster)
     request = make_unchecked_request(resolve_resources(asked, live), may_download=False)
-    if not (options := gather_options(request, asked, live)):
+    request = dataclasses.replace(request, asked=asked, live=live)
+    if not (options := gather_options(request)):
         raise RequestError(
             f"The job {request.code.name} cannot tell what this run needs: submit it, and the node will measure."
         )
     choice = choose(options)
-    refusal = None if choice else describe_refusal(request, asked, live, options)
+    refusal = None if choice else describe_refusal(request, options)
     if choice:
-        request = apply_choice(request, asked, live, options, choice)
+        request = apply_choice(request, options, choice)
     config = request.config
     if args.json:
         resources = {key: getattr(config, key) for key in ("partition", "mem")}

@@ -10,13 +10,13 @@ import sys
 from pathlib import Path
 from typing import IO
 
-from launcher import cli
 from launcher.commands import remote_results
+from launcher.commands.parser import make_parser
 from launcher.config.access_tokens import refuse_tokens_in
 from launcher.config.compose import compose_site
 from launcher.config.overrides import is_override
 from launcher.config.site import Cluster
-from launcher.errors import RequestError, suggest
+from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
 from launcher.remote.transfer import send
 from launcher.remote.uploads import Uploads
@@ -28,16 +28,11 @@ _NAMES_CLUSTER = re.compile(r"\+*cluster(\.[\w.-]+)?=")
 _SAYS_HOW_TO_CONNECT = re.compile(r"\+*cluster\.(login|gate|user|remote_dir)=")
 
 
-def main(argv: list[str]) -> int:
-    end = argv.index("--") if "--" in argv else len(argv)
-    words, command = argv[:end], argv[end + 1 :]
-    verb = words.pop(0) if words and words[0] in cli.VERBS else None
-    if verb is None and words and "=" not in words[0] and not words[0].startswith("-"):
-        raise RequestError(f"{words[0]} is neither a key=value nor a verb: {suggest(words[0], cli.VERBS)}")
+def main(verb: str | None, words: list[str], command: list[str]) -> int:
     not_for_there = _SAYS_HOW_TO_CONNECT if verb in _KNOW_CLUSTERS else _NAMES_CLUSTER
     kept = [word for word in words if not not_for_there.match(word)]
-    args = cli.make_parser(verb).parse_intermixed_args(kept)
-    refuse_tokens_in(argv)
+    args = make_parser(verb).parse_intermixed_args(kept)
+    refuse_tokens_in(words + command)
     cluster = _find_cluster(words)
 
     uploads = Uploads()

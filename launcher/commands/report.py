@@ -4,11 +4,10 @@ import argparse
 from pathlib import Path
 
 from launcher import files
-from launcher.commands.compare import add_ranking_argument
+from launcher.commands.arguments import add_ranking_argument, add_run_arguments, named_or_newest, split_words
 from launcher.commands.output import print_json
-from launcher.commands.selection import add_run_arguments, split_words
-from launcher.commands.show import named_or_newest
 from launcher.errors import RequestError
+from launcher.results.history import read_histories
 from launcher.results.report import SIGNATURE, render_report
 
 EXAMPLES = """\
@@ -26,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    histories = named_or_newest(args.runs)
+    histories = read_histories(named_or_newest(args.runs))
     names = [Path(name).resolve().name for name in split_words(args.runs)[1]] or [histories[0].name]
     path = Path(args.to or ".").expanduser().absolute()
     if path.is_dir():

@@ -2,15 +2,13 @@
 
 import argparse
 
-from launcher.commands.outcome import conclude_run, conclude_sweep, talking
-from launcher.commands.selection import split_words
-from launcher.config.overrides import is_override
+from launcher.commands.arguments import split_names_from_settings
+from launcher.commands.output import conclude_run, conclude_sweep, messages_aside
 from launcher.errors import RequestError
-from launcher.requests.checker import needs_start, read_existing
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import read_status
+from launcher.runs.status import needs_start, read_existing
 from launcher.runs.sweeps import Sweep, find_runs, find_sweep
-from launcher.submission.launching import follow_to_end
+from launcher.runtime.local import run_here
 from launcher.submission.resuming import Resumer
 from launcher.submission.starting import start
 
@@ -32,16 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs_dir, words = split_words(args.runs)
-    changes = [word for word in words if is_override(word) and not (runs_dir / word).is_dir()]
-    if not (names := [word for word in words if word not in changes]):
-        raise RequestError("Name the run or the sweep to resume: `retorta status` lists them.")
+    runs_dir, names, changes = split_names_from_settings(args.runs, "resume")
     targets = [(find_sweep(runs_dir, name), find_runs(runs_dir, name)) for name in names]
-    with talking(as_json=args.json):
+    with messages_aside(as_json=args.json):
         resumer = Resumer(changes, args.refreeze)
         for sweep, runs in targets:
             _resume(resumer, sweep, runs)
-    return max([_conclude(sweep, runs, args) for sweep, runs in targets])
+    how = {"wait": args.wait, "as_json": args.json}
+    return max(conclude_sweep(sweep, runs, **how) if sweep else conclude_run(runs[0], **how) for sweep, runs in targets)
 
 
 def _resume(resumer: Resumer, sweep: Sweep | None, runs: list[RunFolder]) -> None:
@@ -57,13 +53,4 @@ def _resume(resumer: Resumer, sweep: Sweep | None, runs: list[RunFolder]) -> Non
         print(f"Resuming {len(stopped)} of the {len(runs)} points of {sweep.name}.")
     for note in dict.fromkeys(note for lines in notes for note in lines):
         print(note)
-    start(starts, sweep)
-
-
-def _conclude(sweep: Sweep | None, runs: list[RunFolder], args: argparse.Namespace) -> int:
-    if sweep:
-        return conclude_sweep(sweep, runs, wait=args.wait, as_json=args.json)
-    with talking(as_json=args.json):
-        status = read_status(runs[0])
-        status = follow_to_end(runs[0]) if args.wait and status.is_live else status
-    return conclude_run(status, as_json=args.json)
+    run_here(start(starts, sweep))

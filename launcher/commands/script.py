@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     asked, live = with_job_defaults(config), partitions.query_partitions_of(config.cluster)
     config = resolve_resources(asked, live)
     try:
-        request = plan_request(make_request(config, may_download=False), asked, live)
+        request = plan_request(dataclasses.replace(make_request(config, may_download=False), asked=asked, live=live))
         config = _with_plan(config, request.config)
         for note in request.notes:
             print(note, file=sys.stderr)

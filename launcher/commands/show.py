@@ -7,9 +7,8 @@ import shutil
 from collections.abc import Iterable
 from typing import Any
 
+from launcher.commands.arguments import add_run_arguments, named_or_newest
 from launcher.commands.output import print_json
-from launcher.commands.selection import add_run_arguments, select_runs
-from launcher.errors import RequestError
 from launcher.results.history import History, format_figure, format_setting, read_histories
 from launcher.results.tables import format_table, printable
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
@@ -27,20 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    histories = named_or_newest(args.runs)
+    histories = read_histories(named_or_newest(args.runs))
     if args.json:
         for history in histories:
             print_json(_as_json(history))
     else:
         print("\n\n".join(map(_as_text, histories)))
     return 0
-
-
-def named_or_newest(words: list[str]) -> list[History]:
-    runs, were_named = select_runs(words)
-    if not runs:
-        raise RequestError("There are no runs here: add runs_dir=FOLDER if they are elsewhere.")
-    return read_histories(runs if were_named else runs[-1:])
 
 
 def _as_json(history: History) -> dict[str, Any]:

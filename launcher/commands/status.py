@@ -5,8 +5,8 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from launcher.commands.arguments import add_run_arguments, select_runs
 from launcher.commands.output import print_json, print_result
-from launcher.commands.selection import add_run_arguments, select_runs
 from launcher.results.usage import describe_usage
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.status import Status, read_statuses

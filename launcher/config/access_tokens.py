@@ -10,10 +10,6 @@ from launcher.errors import RequestError
 _TOKEN = re.compile(r"""\bhf_[A-Za-z0-9]{30,}\b|\b(HF|HUGGING_FACE_HUB)_TOKEN=["']?\w""")
 
 
-def holds_token(values: dict[str, Any]) -> bool:
-    return _key_with_token(values, "") is not None
-
-
 def refuse_tokens(config: Config) -> None:
     _refuse(_key_with_token(dataclasses.asdict(config), ""))
 

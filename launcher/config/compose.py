@@ -4,18 +4,20 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.fields import build
-from launcher.config.merge_cache import merged_files
+from launcher.config.merging import merge_files
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.config.sources import GROUP_DEFAULTS, find_file, options_of
 from launcher.errors import RequestError, first_line, suggest
 
 
-@dataclasses.dataclass(frozen=True)
-class Composed:
+class Composed(NamedTuple):
     config: Config
     cluster_was_named: bool
 
@@ -42,7 +44,7 @@ class Composer:
     def __call__(self, words: list[str]) -> Composed:
         choices, overrides = _choose_files(parse_overrides(words))
         if repr(choices) not in self._files:
-            self._files[repr(choices)] = merged_files(choices)
+            self._files[repr(choices)] = merge_files(choices)
         from_files, chosen = self._files[repr(choices)]
         if not chosen["job"] and self.default_job:
             return self([*words, f"job={self.default_job}"])
@@ -96,9 +98,6 @@ def _resolve(defaults: dict[str, Any], from_files: dict[str, Any], overrides: di
     merged = _merge(defaults, from_files)
     if not re.search(r"\$\{|\?\?\?", repr(from_files)):  # OmegaConf would be most of the time of a sweep
         return with_overrides(merged, overrides)
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-
     try:
         escaped = with_overrides(merged, {key: _literal(value) for key, value in overrides.items()})
         return OmegaConf.to_container(OmegaConf.create(escaped), resolve=True, throw_on_missing=True)

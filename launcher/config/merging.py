@@ -2,7 +2,7 @@
 
 import builtins
 import re
-from typing import Any, ClassVar
+from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -13,19 +13,18 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, fingerprint, options_of, read_yaml
+from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, options_of, read_yaml
 from launcher.errors import RequestError, first_line
 
 
-def merge(choices: dict[str, str]) -> dict[str, Any]:
-    """The merged `values`, the option `chosen` of each group, and the `fingerprints` of all that was looked up."""
+def merge_files(choices: dict[str, str]) -> tuple[Any, dict[str, str | None]]:
+    """Their values, and the option that each group ended with."""
     root = {
         "defaults": ["_self_", *({group: option} for group, option in GROUP_DEFAULTS.items())],
         "hydra": {"searchpath": [f"{_ConfFolders.scheme()}://conf"]},
     }
     ConfigStore.instance().store("retorta_root", root)
     Plugins.instance().register(_ConfFolders)
-    _ConfFolders.looked_up = {}
     quoted = [f"{group}='{option}'" for group, option in choices.items()]
     try:
         with hydra.initialize(version_base="1.3", config_path=None):
@@ -37,16 +36,10 @@ def merge(choices: dict[str, str]) -> dict[str, Any]:
     except (HydraException, ValueError) as error:
         raise RequestError(f"The files in conf/ do not compose: {first_line(error)}") from None
     without_hydra = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    return {
-        "values": OmegaConf.to_container(without_hydra) or {},
-        "chosen": {group: composed.hydra.runtime.choices[group] for group in GROUP_DEFAULTS},
-        "fingerprints": [list(found) for found in _ConfFolders.looked_up.items()],
-    }
+    return OmegaConf.to_container(without_hydra) or {}, dict(composed.hydra.runtime.choices)
 
 
 class _ConfFolders(ConfigSource):
-    looked_up: ClassVar[dict[str, str | None]] = {}  # on the class, since Hydra makes the instances
-
     @staticmethod
     def scheme() -> str:
         return "retorta"
@@ -58,13 +51,12 @@ class _ConfFolders(ConfigSource):
         return any((folder / config_path).is_dir() for folder in conf_folders())
 
     def is_config(self, config_path: str) -> bool:
-        return self.looked_up.setdefault(config_path, fingerprint(config_path)) is not None
+        return find_file(config_path) is not None
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
         return [] if results_filter is ObjectType.GROUP else sorted(options_of(config_path))
 
     def load_config(self, config_path: str) -> ConfigResult:
-        self.looked_up.setdefault(config_path, fingerprint(config_path))  # first, so that an edit meanwhile shows
         path = find_file(config_path)
         assert path, "Hydra asks is_config first"
         text, values = read_yaml(path)

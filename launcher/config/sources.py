@@ -5,7 +5,6 @@ They are read here, not by Hydra, to keep values as written: YAML 1.1 makes 4320
 """
 
 import functools
-import hashlib
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -48,12 +47,6 @@ def find_file(config_path: str) -> Path | None:
     stem = config_path.removesuffix(".yaml")
     candidates = (folder / (stem + suffix) for folder in conf_folders() for suffix in _SUFFIXES)
     return next((path for path in candidates if path.is_file()), None)
-
-
-def fingerprint(config_path: str) -> str | None:
-    """Of the text that a Hydra path stands for now; None if there is no such file."""
-    path = find_file(config_path)
-    return hashlib.sha256(_read_text(path).encode()).hexdigest() if path else None
 
 
 def options_of(group: str) -> set[str]:

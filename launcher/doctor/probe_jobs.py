@@ -64,7 +64,7 @@ def send(asked: Config, partition: str, live: dict[str, LivePartition], slurm_cl
     """A job that an earlier doctor left in the queue is not sent twice."""
     cluster = dataclasses.replace(asked.cluster, default_cpus=1, default_mem="4G", default_time="10m", mail_user=None)
     job = asked.job | {"resumable": False}
-    config = resolve_resources(dataclasses.replace(asked, cluster=cluster, partition=partition, job=job), dict(live))
+    config = resolve_resources(dataclasses.replace(asked, cluster=cluster, partition=partition, job=job), live)
     folder = Path(config.runs_dir, ".doctor", quote(partition, safe=""))
     script = render("doctor.sbatch.j2", config, folder=str(folder), python=job_python(config))
     digest = hashlib.sha256(script.encode()).hexdigest()

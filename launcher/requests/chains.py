@@ -5,16 +5,13 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import Any
 
 from launcher.config.schema import Config
 from launcher.errors import JobError, RequestError
 from launcher.requests.hooks import Preflight
 from launcher.runs.folder import RunFolder, find_run
 from launcher.runs.sweeps import find_runs, find_sweep
-
-if TYPE_CHECKING:
-    from launcher.runtime.job import Job
 
 _PREFIX = "run:"
 
@@ -64,13 +61,13 @@ def has_completed(run: RunFolder) -> bool:
     return any(attempt.outcome == "completed" for attempt in run.attempts())
 
 
-def check_in_job(job: "Job", module: ModuleType) -> None:
+def check_in_job(module: ModuleType, config: Config, settings: Any, inputs: Mapping[str, str]) -> None:
     """At submission a parent's result may have been known only by its base, and sbatch by hand waits for nobody."""
-    for parent in parents_of(job.config, job.inputs):
+    for parent in parents_of(config, inputs):
         if not has_completed(parent):
             raise JobError(f"It needs {parent.name}, which has not completed: resume that run, and then this one.")
-    if _sources(job.config, job.inputs) and (check := getattr(module, "check", None)):
-        check(Preflight(job.config, job.settings, may_download=False, is_frozen=True))
+    if _sources(config, inputs) and (check := getattr(module, "check", None)):
+        check(Preflight(config, settings, may_download=False, is_frozen=True))
 
 
 def _sources(config: Config, inputs: Mapping[str, str]) -> dict[str, RunFolder]:

@@ -1,40 +1,38 @@
 """Everything that happens to a request before anything is written: checks, its folder, and its plan."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
-from launcher.config.compose import Composed
 from launcher.config.schema import Config
-from launcher.config.site import Partition
 from launcher.environments.requirements import check_environment
 from launcher.errors import RequestError
 from launcher.requests.identity import Finder, free_names
+from launcher.requests.job_code import JobCode
 from launcher.requests.planner import plan_request
 from launcher.requests.request import Request, make_request
 from launcher.requests.resources import resolve_resources
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import Status, read_statuses
-from launcher.slurm.partitions import query_partitions
+from launcher.slurm.partitions import Live, query_partitions
 from launcher.slurm.tools import is_configured, on_compute_node
 
 
 @dataclasses.dataclass
 class Checker:
-    """Checks the requests of one command, and asks each slow question once for all of them."""
+    """Checks and plans the requests of one command, and asks each slow question once for all of them."""
 
     may_download: bool
     _answers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def request(self, asked: Config, **options: Any) -> Request:
-        config = self.resolve(asked)
-        return make_request(config, may_download=self.may_download, shared=self._answers, **options)
+    def check(self, asked: Config, frozen: JobCode | None = None) -> Request:
+        live = self._partitions if asked.cluster.scheduler == "slurm" else None
+        config = resolve_resources(asked, live)
+        request = make_request(config, may_download=self.may_download, shared=self._answers, frozen=frozen)
+        return dataclasses.replace(request, asked=asked, live=live)
 
-    def resolve(self, asked: Config) -> Config:
-        return resolve_resources(asked, self._partitions(asked))
-
-    def plan(self, request: Request, asked: Config, run: RunFolder) -> Request:
-        request = plan_request(request, asked, self._partitions(asked), run)
+    def plan(self, request: Request, run: RunFolder) -> Request:
+        request = plan_request(request, run)
         config, packages = request.config, request.preflight.packages
         needs = repr((config.env, config.wants_gpu, config.tensorboard, packages))
         if self.may_download and not config.runs_here and needs not in self._answers:
@@ -42,23 +40,19 @@ class Checker:
             self._answers[needs] = True
         return request
 
-    def _partitions(self, config: Config) -> dict[str, Partition] | None:
-        if config.cluster.scheduler != "slurm":
-            return None
-        if "partitions" not in self._answers:
-            self._answers["partitions"] = query_partitions()
-        live: dict[str, Partition] | None = self._answers["partitions"]
-        return live
+    @functools.cached_property
+    def _partitions(self) -> Live:
+        return query_partitions()
 
 
-def check_place(composed: Composed) -> None:
-    config = composed.config
+def check_machine(config: Config, *, cluster_was_named: bool = True) -> None:
+    """Whether this machine may run it, or can submit it."""
     if not config.runs_here and not is_configured():
         raise RequestError(
             f"This machine has no Slurm to submit to {config.cluster.name}: run the command on its login node, "
             "or print a script to take there with `retorta script ...`."
         )
-    meant_here = composed.cluster_was_named and config.cluster.scheduler == "local"
+    meant_here = cluster_was_named and config.cluster.scheduler == "local"
     if config.runs_here and not meant_here and is_configured() and not on_compute_node():
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
         raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
@@ -75,12 +69,3 @@ def locate(request: Request, finder: Finder | None = None) -> RunFolder:
     if request.config.name:
         return finder.named(name, request.identity)
     return finder.earlier(request.identity) or finder.unused(free_names(name))
-
-
-def read_existing(runs: list[RunFolder]) -> dict[RunFolder, Status]:
-    existing = [run for run in dict.fromkeys(runs) if run.exists()]
-    return dict(zip(existing, read_statuses(existing), strict=True)) if existing else {}
-
-
-def needs_start(status: Status | None) -> bool:
-    return status is None or not (status.is_live or status.state == "completed")

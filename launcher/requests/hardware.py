@@ -8,12 +8,13 @@ from launcher.config.site import Partition
 from launcher.config.units import parse_mib
 from launcher.requests.hooks import Place
 from launcher.requests.resources import known_partitions
+from launcher.slurm.partitions import Live
 
 _HERE = "this machine"
 _DRIVER_LIMIT_S = 10
 
 
-def find_places(config: Config, mem: str, live: dict[str, Partition] | None) -> list[Place]:
+def find_places(config: Config, mem: str, live: Live) -> list[Place]:
     """`config` has its resources resolved, and `mem` is as it was asked."""
     requested = None if mem == "auto" else parse_mib(mem) * 2**20
     if config.runs_here:

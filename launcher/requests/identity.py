@@ -54,8 +54,8 @@ def describe_difference(before: Identity, now: Identity) -> str:
     return "; ".join(map(describe, differing_keys(before, now)))
 
 
-def free_names(name: str) -> Iterator[str]:
-    return itertools.chain([name], (f"{name}-{count}" for count in itertools.count(2)))
+def free_names(name: str, infix: str = "-") -> Iterator[str]:
+    return itertools.chain([name], (f"{name}{infix}{count}" for count in itertools.count(2)))
 
 
 @dataclasses.dataclass

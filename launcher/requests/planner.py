@@ -11,7 +11,6 @@ from pathlib import Path
 from launcher.config.fields import settings_in
 from launcher.config.method import method_of, with_method
 from launcher.config.schema import Config
-from launcher.config.site import Partition
 from launcher.config.units import format_bytes, format_mib, parse_mib
 from launcher.errors import RequestError
 from launcher.requests.choice import Choice, Options, choose, describe_need, describe_settings, ways_out
@@ -20,38 +19,37 @@ from launcher.requests.hooks import Place
 from launcher.requests.request import Request
 from launcher.requests.resources import known_partitions, resolve_resources
 from launcher.runs.folder import RunFolder
-
-Live = dict[str, Partition] | None
+from launcher.slurm.partitions import Live
 
 _COUNTS = (1, 2, 4, 8)  # of nodes, and of GPUs on each, that a refusal may suggest
 
 
-def plan_request(request: Request, asked: Config, live: Live, run: RunFolder | None = None) -> Request:
-    """`asked` is the config before its resources were resolved. A `run` that exists keeps its method."""
+def plan_request(request: Request, run: RunFolder | None = None) -> Request:
+    """A `run` that exists keeps its method."""
     if run and run.exists() and request.preflight.open_keys:
         request = _with_method_of(request, run)
-    if not (options := gather_options(request, asked, live)):
+    if not (options := gather_options(request)):
         return request
     if not (choice := choose(options)):
-        raise RequestError(describe_refusal(request, asked, live, options))
-    return apply_choice(request, asked, live, options, choice)
+        raise RequestError(describe_refusal(request, options))
+    return apply_choice(request, options, choice)
 
 
-def gather_options(request: Request, asked: Config, live: Live, places: list[Place] | None = None) -> Options | None:
+def gather_options(request: Request, places: list[Place] | None = None) -> Options | None:
     """None for a job that cannot tell what it needs."""
     if not (plan := getattr(request.code.load_for_submission(), "plan", None)):
         return None
     config = request.config
-    places = places or find_places(config, asked.mem, live)
+    places = places or find_places(config, request.asked.mem, request.live)
     estimates = plan(request.preflight, places)
     values = {key: getattr(owner, field.name) for key, owner, field in settings_in(config)}
     values |= {f"job.{key}": value for key, value in config.job.items()}
     fixed = {key: value for key, value in values.items() if key not in request.preflight.open_keys}
-    options = Options(places, estimates, fixed, config.train.memory_reserve, asked.partition != "auto")
+    options = Options(places, estimates, fixed, config.train.memory_reserve, request.asked.partition != "auto")
     return options if options.allowed() else None
 
 
-def apply_choice(request: Request, asked: Config, live: Live, options: Options, choice: Choice) -> Request:
+def apply_choice(request: Request, options: Options, choice: Choice) -> Request:
     first = choice.estimates[0]
     config = with_method(request.config, first.settings, request.preflight.open_keys)
     chosen = describe_settings({key: method_of(config)[key] for key in request.preflight.open_keys})
@@ -61,7 +59,7 @@ def apply_choice(request: Request, asked: Config, live: Live, options: Options, 
         reasons.append(first.advice_on_gpus)
     host = max(estimate.host_bytes for estimate in choice.estimates)
     if not config.runs_here:
-        config = _with_resources(config, asked, live, choice, host)
+        config = _with_resources(config, request.asked, request.live, choice, host)
         if options.place_of(first).device == "cuda" and host > parse_mib(config.mem) * 2**20:
             reasons.append(f"loading and checkpoints may take {format_bytes(host)} of the host, over mem={config.mem}")
     if request.preflight.may_download and first.disk_bytes > (free := _free_disk(Path(config.runs_dir))):
@@ -71,46 +69,52 @@ def apply_choice(request: Request, asked: Config, live: Live, options: Options, 
     return _settled(request, config, "\n  ".join([heading, *reasons]), packages)
 
 
-def describe_refusal(request: Request, asked: Config, live: Live, options: Options) -> str:
+def describe_refusal(request: Request, options: Options) -> str:
     too_large = (e for method in options.allowed() for e in method if options.verdict(e) == "too large")
     nearest = min(too_large, key=lambda e: e.peak_bytes / (options.place_of(e).memory_bytes or 1))
     place, ways = options.place_of(nearest), ways_out(options)
-    if place.device == "cpu" and asked.mem != "auto":
+    if place.device == "cpu" and request.asked.mem != "auto":
         enough = math.ceil(nearest.peak_bytes / (1 - options.reserve) / 2**30)
-        most = find_places(request.config, "auto", live)
+        most = find_places(request.config, "auto", request.live)
         if all((other.memory_bytes or math.inf) >= enough * 2**30 for other in most):
             ways.insert(0, f"mem={enough}G")
     if place.device == "cuda" and not request.config.runs_here:
-        ways[:0] = _partitions_that_fit(request, asked, live) + _more_gpus_that_fit(request, asked, live)
+        ways[:0] = _partitions_that_fit(request) + _more_gpus_that_fit(request)
     fix = f"it would fit with {', or with '.join(ways)}" if ways else "choose a smaller model, or a larger machine"
     return f"The run does not fit, since {nearest.method} needs {describe_need(options, nearest)}: {fix}."
 
 
-def _partitions_that_fit(request: Request, asked: Config, live: Live) -> list[str]:
-    partitions = known_partitions(asked, live).items()
+def _partitions_that_fit(request: Request) -> list[str]:
+    partitions = known_partitions(request.asked, request.live).items()
     places = [partition_place(request.config, name, p, None) for name, p in partitions if p.gpu_memory]
-    options = gather_options(request, dataclasses.replace(asked, partition="auto"), live, places) if places else None
-    if options and (choice := choose(options)) and options.verdict(choice.estimates[0]) == "fits":
+    anywhere = dataclasses.replace(request, asked=dataclasses.replace(request.asked, partition="auto"))
+    if places and (choice := _choice_that_fits(anywhere, places)):
         return ["partition=" + ",".join(estimate.place for estimate in choice.estimates)]
     return []
 
 
-def _more_gpus_that_fit(request: Request, asked: Config, live: Live) -> list[str]:
+def _more_gpus_that_fit(request: Request) -> list[str]:
     """The fewest that the cluster can give, on the fewest nodes."""
+    asked = request.asked
     for nodes, gpus in sorted(itertools.product(_COUNTS, _COUNTS), key=lambda counts: (math.prod(counts), counts)):
         if nodes * gpus <= request.config.world_size or asked.ranks:
             continue
         larger = dataclasses.replace(asked, gpus=gpus, nodes=nodes)
         try:
-            partition = resolve_resources(larger, live).partition
+            partition = resolve_resources(larger, request.live).partition
         except RequestError:
             continue
         config = dataclasses.replace(request.config, gpus=gpus, nodes=nodes, partition=partition)
-        grown = dataclasses.replace(request, preflight=dataclasses.replace(request.preflight, config=config))
-        options = gather_options(grown, larger, live)
-        if options and (choice := choose(options)) and options.verdict(choice.estimates[0]) == "fits":
+        preflight = dataclasses.replace(request.preflight, config=config)
+        if _choice_that_fits(dataclasses.replace(request, preflight=preflight, asked=larger)):
             return [f"gpus={gpus}" + f" nodes={nodes}" * (nodes != asked.nodes)]
     return []
+
+
+def _choice_that_fits(request: Request, places: list[Place] | None = None) -> Choice | None:
+    options = gather_options(request, places)
+    choice = options and choose(options)
+    return choice if options and choice and options.verdict(choice.estimates[0]) == "fits" else None
 
 
 def _free_disk(folder: Path) -> float:

@@ -18,6 +18,7 @@ from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
 from launcher.requests.identity import digest, digest_files, identify
 from launcher.requests.job_code import JobCode, build_settings, find_job
+from launcher.slurm.partitions import Live
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3
@@ -29,6 +30,9 @@ class Request:
     preflight: Preflight
     identity: dict[str, Any]
     """What decides the result, as it was asked. Two requests with one identity are one run."""
+    asked: Config
+    """Before its resources were resolved, which the plan does anew."""
+    live: Live = None
 
     @property
     def config(self) -> Config:
@@ -89,20 +93,20 @@ def make_request(
     identity = request.identity | preflight.inputs
     if own_code := request.code.own_files() | preflight.copies:
         identity["code"] = preflight.once(digest_files, own_code)
-    return Request(request.code, preflight, identity)
+    return Request(request.code, preflight, identity, config)
 
 
-def make_unchecked_request(config: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
-    check_name(config.name)
-    refuse_tokens(config)
-    code = code or find_job(config.job["name"])
-    config, pins = link_parents(config)
-    config, settings = settle(config, code.load_for_submission())
+def make_unchecked_request(asked: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
+    check_name(asked.name)
+    refuse_tokens(asked)
+    code = code or find_job(asked.job["name"])
+    linked, pins = link_parents(asked)
+    config, settings = settle(linked, code.load_for_submission())
     open_keys = keys_at_auto(config)
     plain = with_method(config, config.train.plain_method(), open_keys)
     preflight = Preflight(plain, settings, may_download, pins, open_keys=open_keys)
     preflight.unfinished = unfinished_results(config, pins)
-    return Request(code, preflight, identify(config, settings))
+    return Request(code, preflight, identify(config, settings), asked)
 
 
 def check_name(name: str | None) -> None:

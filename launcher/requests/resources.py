@@ -7,11 +7,11 @@ from launcher.config.site import Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import RequestError, suggest
 from launcher.slurm.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
-from launcher.slurm.partitions import LivePartition
+from launcher.slurm.partitions import Live, LivePartition
 
 
-def resolve_resources(config: Config, live: dict[str, Partition] | None, needed_mem: str | None = None) -> Config:
-    """The config with no `auto` left among its resources. `live` is Slurm's word on its partitions, if any."""
+def resolve_resources(config: Config, live: Live, needed_mem: str | None = None) -> Config:
+    """The config with no `auto` left among its resources."""
     if config.device == "cuda" and config.gpus == 0:
         raise RequestError("device=cuda needs a GPU, but gpus=0: drop one of the two.")
     if config.cluster.scheduler == "local":
@@ -58,7 +58,7 @@ def describe_resources(config: Config) -> str:
     )
 
 
-def known_partitions(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
+def known_partitions(config: Config, live: Live) -> dict[str, Partition]:
     described = config.cluster.partitions
     return described if live is None else {name: _merged(config, name, partition) for name, partition in live.items()}
 
@@ -70,7 +70,7 @@ def _check_local(config: Config) -> Config:
     return config
 
 
-def _candidates(config: Config, live: dict[str, Partition] | None) -> dict[str, Partition]:
+def _candidates(config: Config, live: Live) -> dict[str, Partition]:
     described, known = config.cluster.partitions, known_partitions(config, live)
     if config.partition == "auto":
         if described and not set(described) & set(known):

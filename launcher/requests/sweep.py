@@ -8,20 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.config.compose import Composer
-from launcher.config.schema import Config
 from launcher.config.sweeping import expand
 from launcher.errors import RequestError
-from launcher.requests.checker import Checker, check_place, locate, needs_start, read_existing
-from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, index_runs
+from launcher.requests.checker import Checker, check_machine, locate
+from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, index_runs
 from launcher.requests.request import Request
 from launcher.runs.folder import RunFolder
+from launcher.runs.status import needs_start, read_existing
 from launcher.runs.sweeps import Points, Sweep, describe_point
 
 
 @dataclasses.dataclass
 class Point:
     values: dict[str, str]
-    asked: Config
     request: Request
 
 
@@ -43,11 +42,11 @@ def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool)
     composer, checker, points = Composer(command=command), Checker(may_download), []
     for values in swept:
         with _naming(values):
-            composed = composer([*shared, *(f"{key}={text}" for key, text in values.items())])
+            asked, cluster_was_named = composer([*shared, *(f"{key}={text}" for key, text in values.items())])
             if may_download:
-                check_place(composed)
-            points.append(Point(values, composed.config, checker.request(composed.config)))
-    if len({(p.asked.name, p.request.config.runs_dir, p.asked.cluster.name) for p in points}) > 1:
+                check_machine(asked, cluster_was_named=cluster_was_named)
+            points.append(Point(values, checker.check(asked)))
+    if len({(c.name, c.runs_dir, c.cluster.name) for c in (point.request.config for point in points)}) > 1:
         raise RequestError("The points differ in name, runs_dir or cluster: set these on the command line.")
     points = _distinct(points)
     sweep, runs = _locate(points)
@@ -56,7 +55,7 @@ def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool)
     located = dict(zip(runs, points, strict=True))
     for run in to_start:
         with _naming((point := located[run]).values):
-            point.request = checker.plan(point.request, point.asked, run)
+            point.request = checker.plan(point.request, run)
     notes = list(dict.fromkeys(note for point in points for note in point.request.notes))
     if repeated := len(swept) - len(points):
         notes.append(f"{repeated} point(s) repeat others, and are left out.")
@@ -91,7 +90,7 @@ def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
     identities = sorted(digest(request.identity) for request in requests)
     name = first.config.name or f"{first.code.name}-sweep-{digest(identities)[:8]}"
     if any(request.is_fresh for request in requests):
-        name = finder.unused(_free_sweep_names(name)).name
+        name = finder.unused(free_names(name, "-again")).name  # not NAME-2, which is a point of NAME
     sweep = Sweep(finder.runs_dir / name)
     if sweep.path.exists() and not sweep.exists():
         raise RequestError(f"{sweep.path} exists and is not a sweep: choose another name= or runs_dir=.")
@@ -108,8 +107,3 @@ def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
         )
     names = (f"{name}-{number}" for number in itertools.count())
     return sweep, [earlier.get(digest(request.identity)) or finder.unused(names) for request in requests]
-
-
-def _free_sweep_names(name: str) -> Iterator[str]:
-    """Not NAME-2, which is a point of NAME."""
-    return itertools.chain([name], (f"{name}-again{count}" for count in itertools.count(2)))

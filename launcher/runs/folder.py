@@ -79,7 +79,11 @@ class Submission:
     parents: list[str] = dataclasses.field(default_factory=list)
     """The folders of the runs that it waits for."""
     waiter: dict[str, Any] | None = None
-    """The `node`, `pid` and `started` of the command that will start a local run in its turn."""
+    """The `node`, `pid` and `started` of the command that will run it on its own machine."""
+
+    def describe_parents(self) -> str:
+        names = [Path(parent).name for parent in self.parents]
+        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,26 +1,28 @@
-"""Following a run: its log as it grows and, on a terminal, a progress bar beneath."""
+"""Following runs without pressing on Slurm: their states, a log as it grows and, on a terminal, a progress bar."""
 
 import codecs
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TextIO
 
 from launcher import files
 from launcher.runs.folder import RunFolder
-from launcher.runs.polling import watch
-from launcher.runs.status import Status
+from launcher.runs.state import read_record
+from launcher.runs.status import Status, read_statuses
+
+_TICK_S = 0.1
+_TICK_PER_RUN_S = 0.01
+_FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
 
 
-def follow(
-    run: RunFolder, has_ended: Callable[[], bool], start: int = 0, out: TextIO | None = None, pause_s: float = 0.1
-) -> None:
+def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, pause_s: float = 0.1) -> None:
     """Print the log from byte `start` until `has_ended()`."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     unfinished_line = ""
-    with _display(out or sys.stdout) as show:
+    with _display(sys.stdout) as show:
         while True:
             ended = has_ended()
             fresh = b""
@@ -38,7 +40,7 @@ def follow(
             time.sleep(pause_s)
 
 
-def wait_for(run: RunFolder, start: int = 0, out: TextIO | None = None) -> Status:
+def wait_for(run: RunFolder, start: int = 0) -> Status:
     """Follow a run that this process did not start."""
     ticks, status = watch([run]), None
 
@@ -47,7 +49,7 @@ def wait_for(run: RunFolder, start: int = 0, out: TextIO | None = None) -> Statu
         (status,) = next(ticks)
         return not status.is_live
 
-    follow(run, has_ended, start, out, pause_s=0)  # the ticks set the pace
+    follow(run, has_ended, start, pause_s=0)  # the ticks set the pace
     assert status
     return status
 
@@ -85,3 +87,18 @@ def _display(out: TextIO) -> Iterator[Callable[[list[str], dict[str, Any] | None
                 bar.update(task, description=text, completed=done, total=total, visible=done < total)
 
         yield show
+
+
+def watch(runs: Sequence[RunFolder]) -> Iterator[list[Status]]:
+    """Yield their statuses at every tick, until none is live. Slurm is asked ever more rarely while nothing changes."""
+    records, statuses = [read_record(run) for run in runs], read_statuses(runs)
+    gap, asked = _FIRST_QUERY_S, time.monotonic()
+    yield statuses
+    while any(status.is_live for status in statuses):
+        time.sleep(_TICK_S + _TICK_PER_RUN_S * len(runs))
+        latest = [read_record(run) for run in runs]
+        if latest != records or time.monotonic() - asked >= gap:
+            is_quiet = latest == records and any(record.slurm_job_id for record in records)
+            gap = min(gap * 1.5, _LONGEST_QUERY_GAP_S) if is_quiet else _FIRST_QUERY_S
+            statuses, records, asked = read_statuses(runs), latest, time.monotonic()
+        yield statuses

@@ -1,10 +1,14 @@
-"""Deciding a run's state from its folder's record and Slurm's word."""
+"""Deciding a run's state from its folder's record, and from Slurm's word or whether its process is still there."""
 
 import dataclasses
+import socket
+import time
 from typing import Literal
 
+import psutil
+
+from launcher.runs.endings import cause_in_log
 from launcher.runs.folder import Attempt, RunFolder, Submission
-from launcher.runtime.diagnosis import cause_in_log
 from launcher.slurm.tools import UNREACHABLE, JobState
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
@@ -26,6 +30,7 @@ _WAITS_FOR = {
     "JobHeldAdmin": "an administrator to release it",
     "ReqNodeNotAvail": "nodes that are down or reserved",
 }
+HEARTBEAT_S = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,3 +100,33 @@ def _why_pending(reason: str | None) -> str | None:
         return None
     known = _WAITS_FOR.get(reason.partition(",")[0])
     return f"It waits for {known} ({reason})." if known else f"Slurm holds it for: {reason}."
+
+
+def has_heartbeat(run: RunFolder, attempt: Attempt) -> bool:
+    return time.time() - run.attempt_file(attempt).stat().st_mtime < 10 * HEARTBEAT_S
+
+
+def is_alive(run: RunFolder, attempt: Attempt) -> bool:
+    """Whether a local attempt's supervisor runs. One on another machine is known by its heartbeat."""
+    if not attempt.is_open or attempt.slurm_job_id is not None:
+        return False
+    if attempt.node != socket.gethostname():
+        return has_heartbeat(run, attempt)
+    return _is_running(attempt.pid, attempt.started)
+
+
+def has_waiter(submission: Submission) -> bool:
+    """Whether a command still means to start this run. One on another machine is believed."""
+    waiter = submission.waiter
+    if not waiter or submission.cancelled:
+        return False
+    return waiter["node"] != socket.gethostname() or _is_running(waiter["pid"], waiter["started"])
+
+
+def _is_running(pid: int, started_by: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # A process that began later has merely inherited the pid.
+        return process.create_time() <= started_by + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False

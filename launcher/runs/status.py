@@ -7,8 +7,7 @@ from typing import Any
 
 from launcher import files
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.liveness import has_waiter, is_alive
-from launcher.runs.state import LOST, Record, State, decide, read_record
+from launcher.runs.state import LOST, Record, State, decide, has_waiter, is_alive, read_record
 from launcher.slurm.tools import UNREACHABLE, Queue, query_queue
 
 _LOG_TAIL_BYTES = 8192
@@ -34,6 +33,11 @@ class Status:
     @property
     def is_live(self) -> bool:
         return self.state in ("pending", "running")
+
+    @property
+    def has_stopped(self) -> bool:
+        """Short of its end, so that it can be resumed."""
+        return self.state in ("failed", "cancelled")
 
 
 def read_status(run: RunFolder) -> Status:
@@ -113,7 +117,7 @@ def _behind_parents(status: Status, record: Record, parents: list[Status]) -> St
     for parent in parents:
         # A parent that was resumed since is live again, but its child is not.
         stops = [attempt.cause for attempt in parent.attempts if attempt.outcome in ("failed", "cancelled")]
-        if parent.state in ("failed", "cancelled") or (parent.is_live and stops):
+        if parent.has_stopped or (parent.is_live and stops):
             why = stops[-1] if parent.is_live else parent.cause
             return dataclasses.replace(
                 status, state="cancelled", cause=f"It waited for {parent.name}, which stopped: {why}"
@@ -134,3 +138,12 @@ def _told(record: Record, state: State, cause: str | None, progress: dict[str, A
             later_starts = (later.first_step for later in attempts[index + 1 :] if later.first_step is not None)
             attempt.steps_lost = max(attempt.last_step - next(later_starts, attempt.saved_step or 0), 0)
     return attempts
+
+
+def read_existing(runs: list[RunFolder]) -> dict[RunFolder, Status]:
+    existing = [run for run in dict.fromkeys(runs) if run.exists()]
+    return dict(zip(existing, read_statuses(existing), strict=True)) if existing else {}
+
+
+def needs_start(status: Status | None) -> bool:
+    return status is None or status.has_stopped

@@ -9,8 +9,7 @@ from typing import Any
 
 from launcher import files
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.liveness import has_heartbeat, is_alive
-from launcher.runs.state import LOST
+from launcher.runs.state import LOST, has_heartbeat, is_alive
 from launcher.runtime.log import log
 from launcher.runtime.ranks import Report, node_name, read_reports
 from launcher.runtime.recovery import Decision

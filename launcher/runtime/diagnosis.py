@@ -7,15 +7,13 @@ import signal
 from collections.abc import Sequence
 
 from launcher.errors import JobError, RequestError, Transient, is_out_of_gpu_memory
-from launcher.runs.folder import Fault
+from launcher.runs.endings import HOST_MEMORY, OUT_OF_MEMORY, PREEMPTED, TIME_LIMIT, Ending, notice_in
 from launcher.runtime.ranks import Report
 from launcher.slurm.current_job import CurrentJob
 
 DISK_FULL = "The disk or quota is full: free some space, then continue the run."
 DISK_FULL_EXIT = 74  # EX_IOERR, since a full disk may take no report
 
-_OUT_OF_MEMORY = re.compile(r"exceeded memory limit \(\d|Detected \d+ oom[-_]kill event|\d: Out Of Memory")
-_SLURM_NOTICE = re.compile(r"\*\*\* JOB .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,.*)?| DUE to .*)? \*\*\*")
 _SRUN_FAILED = re.compile(
     r"srun: error: (Task launch .* failed|Unable to (create step|confirm allocation)|Node failure|Application launch).*"
 )
@@ -23,25 +21,6 @@ _TASK_END = re.compile(r"srun: error: \S+ tasks? [\d,-]+: (?:Exited with exit co
 _NCCL_GAVE_UP = re.compile(r"Watchdog caught collective|NCCL watchdog|ProcessGroupNCCL's watchdog")
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|gloo/transport|NCCL (error|communicator)|Broken pipe")
 _GPU_FAILED = re.compile(r"CUDA error: (uncorrectable|unspecified launch failure|unknown error|CUDA-capable device)")
-
-
-@dataclasses.dataclass(frozen=True)
-class Ending:
-    fault: Fault | None
-    cause: str | None = None
-    nodes: tuple[str, ...] = ()
-    """Those at fault."""
-
-
-_HOST_MEMORY = Ending("host_memory", "The job ran out of host memory.")
-_PREEMPTED = Ending("preemption", "The job was preempted.")
-_CANCELLED = Ending("cancel", "The job was cancelled.")
-_NOTICES = {
-    "TIME LIMIT": Ending("time_limit", "The time limit was reached."),
-    "PREEMPTION": _PREEMPTED,
-    "NODE FAILURE": Ending("slurm", "A node failed."),
-    "JOB REQUEUE": Ending("slurm", "The job was requeued from outside."),
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,8 +52,8 @@ def diagnose(evidence: Evidence) -> Ending:
         return Ending("cancel", "It was asked to stop.")
     if evidence.silent_for:
         return Ending("hang", f"No rank gave a sign of life for {evidence.silent_for}: the log has their stacks.")
-    if _OUT_OF_MEMORY.search(evidence.log) or (evidence.kernel_killed_for_memory and evidence.exit_code == -9):
-        return _HOST_MEMORY
+    if OUT_OF_MEMORY.search(evidence.log) or (evidence.kernel_killed_for_memory and evidence.exit_code == -9):
+        return HOST_MEMORY
     if ending := _raised(evidence):
         return ending
     if evidence.exit_code == 0:
@@ -86,11 +65,11 @@ def _ended_by_slurm(evidence: Evidence) -> Ending | None:
     job = evidence.job
     if (job and job.is_running) or not (job or evidence.terminated):
         return None
-    if notice := _notice(evidence.log):
+    if notice := notice_in(evidence.log):
         return notice
     if job and job.timed_out:
-        return _NOTICES["TIME LIMIT"]
-    return _PREEMPTED if job and job.is_preempted else Ending("slurm", "Slurm ended the job.")
+        return TIME_LIMIT
+    return PREEMPTED if job and job.is_preempted else Ending("slurm", "Slurm ended the job.")
 
 
 def _raised(evidence: Evidence) -> Ending | None:
@@ -112,7 +91,7 @@ def _stopped(evidence: Evidence) -> Ending:
     if not evidence.on_slurm:
         return Ending("cancel", "It was asked to stop.")
     if evidence.job and evidence.job.is_preempted:
-        return _PREEMPTED
+        return PREEMPTED
     if evidence.warned:
         return Ending("time_limit", "The time limit was near.")
     return Ending("preemption", "The job was told to stop by a signal, as before a preemption.")
@@ -156,21 +135,6 @@ def _signal(status: int) -> int | None:
     return number if 0 < number < 32 else None
 
 
-def _notice(log: str) -> Ending | None:
-    notices = _SLURM_NOTICE.findall(log)
-    return _NOTICES.get(notices[-1], _CANCELLED) if notices else None
-
-
-def cause_in_log(log: str) -> str | None:
-    """For a job that ended with no supervisor to say why."""
-    if said := re.findall(r"^retorta: (.+)$", log, re.MULTILINE):
-        return str(said[-1])
-    if ending := _HOST_MEMORY if _OUT_OF_MEMORY.search(log) else _notice(log):
-        return ending.cause
-    last_line = log.strip().rpartition("\n")[2]
-    return f"Its log ends with: {last_line}" if last_line else None
-
-
 def diagnose_error(error: BaseException, world_size: int = 1) -> Ending:
     """In the worker, for what a job raised. torch's errors are known by name, since torch is not imported."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
@@ -184,7 +148,7 @@ def diagnose_error(error: BaseException, world_size: int = 1) -> Ending:
         fix = "install it there, or choose another with env=."
         return Ending("error", f"The job's environment lacks {error.name}: {fix}")
     if isinstance(error, MemoryError) or "DefaultCPUAllocator" in text:
-        return _HOST_MEMORY
+        return HOST_MEMORY
     if isinstance(error, RuntimeError):
         if is_out_of_gpu_memory(error):
             return Ending("gpu_memory", "The GPU ran out of memory.")

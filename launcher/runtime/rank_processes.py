@@ -1,15 +1,20 @@
-"""The processes of an attempt: one srun for all its ranks, or here a child for each."""
+"""Starting an attempt's ranks from the run's frozen code: one srun for all of them, or here a child for each."""
 
 import contextlib
 import os
 import signal
+import socket
 import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
-from launcher.runtime.frozen import frozen_command, frozen_environment
+from launcher.slurm.tools import query_address
 
 _KILL_WAIT_S = 60  # a process can be stuck in a driver, where no signal reaches it
+_LOOPBACK = "127.0.0.1"
 
 
 class RankProcesses:
@@ -75,3 +80,34 @@ def _srun(config: Config) -> list[str]:
         "--kill-on-bad-exit",
         "--export=ALL",
     ]
+
+
+def frozen_command(module: str, run: RunFolder) -> list[str]:
+    """To be started in `run.code_dir`: unlike PYTHONPATH, a working folder can have a colon in its name."""
+    return [sys.executable, "-m", f"launcher.runtime.{module}", str(run.path)]
+
+
+def frozen_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    defaults = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    kept = {key: value for key, value in environment.items() if key != "PYTHONSAFEPATH"}
+    return defaults | kept | {"PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1", "PYTHONFAULTHANDLER": "1"}
+
+
+@contextmanager
+def rendezvous(config: Config, node: str) -> Iterator[dict[str, str]]:
+    """Where the ranks find each other, in torchrun's variables. Rank 0 runs on `node`, beside the supervisor."""
+    # A node's name does not always resolve, but the address that Slurm reaches it by does.
+    address = _LOOPBACK if config.nodes == 1 else query_address(node) or node
+    with socket.socket() as reservation:
+        # Bound but not listening: rank 0 can take the port, and the kernel offers it to no other job.
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((_LOOPBACK if address == _LOOPBACK else "", 0))
+        variables = {
+            "MASTER_ADDR": address,
+            "MASTER_PORT": str(reservation.getsockname()[1]),
+            "WORLD_SIZE": str(config.world_size),
+            "LOCAL_WORLD_SIZE": str(config.ranks_per_node),
+        }
+        if address == _LOOPBACK:
+            variables["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        yield variables

@@ -14,15 +14,15 @@ from pathlib import Path
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.node import allocation
+from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runtime import recovery
 from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand, was_cancelled
-from launcher.runtime.diagnosis import DISK_FULL, Ending, Evidence, diagnose, diagnose_error, is_disk_full
+from launcher.runtime.diagnosis import DISK_FULL, Evidence, diagnose, diagnose_error, is_disk_full
 from launcher.runtime.log import start_log
-from launcher.runtime.monitor import run_attempt
+from launcher.runtime.monitor import Signals, run_attempt
 from launcher.runtime.recovery import Decision, Situation
 from launcher.runtime.requeue import requeue
-from launcher.runtime.signals import Signals
 from launcher.slurm import bad_nodes, current_job
 from launcher.slurm.tools import expand_nodes, on_compute_node
 

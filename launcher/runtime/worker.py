@@ -55,7 +55,7 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             heartbeat.update(device=job.device)
             module = code.load()
             job.settings = build_settings(module, config.job)
-            check_in_job(job, module)
+            check_in_job(module, config, job.settings, job.inputs)
             _run(module, job)
     except Stopped:
         heartbeat.update(end="stopped")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes
@@ -45,17 +46,15 @@ class LivePartition(Partition):
         return sorted({name for kind in self.kinds for name in kind.gpus if name})
 
 
+Live = Mapping[str, Partition] | None
+"""Slurm's word on its partitions; None where it cannot be asked."""
+
+
 def query_settings() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (.*?) *$", call("scontrol", "show", "config").stdout, re.MULTILINE))
 
 
-def query_partitions() -> dict[str, Partition] | None:
-    """Each partition's limits, or None where Slurm cannot be asked."""
-    live = query_live_partitions()
-    return None if live is None else dict(live)
-
-
-def query_live_partitions() -> dict[str, LivePartition] | None:
+def query_partitions() -> dict[str, LivePartition] | None:
     if not is_configured():
         return None
     answer = call("sinfo", "--noheader", "--all", "--exact", f"--format={'|'.join(_COLUMNS.values())}")
@@ -69,7 +68,7 @@ def query_live_partitions() -> dict[str, LivePartition] | None:
     return partitions
 
 
-def query_partitions_of(cluster: Cluster) -> dict[str, Partition] | None:
+def query_partitions_of(cluster: Cluster) -> Live:
     """For verbs that also run far from their cluster: None if the Slurm that answers is another one."""
     live = query_partitions() if cluster.scheduler == "slurm" else None
     return live if live and set(live) & set(cluster.partitions) else None

@@ -16,7 +16,6 @@ from launcher.config.stored import dump_yaml
 from launcher.config.units import format_slurm_time, parse_minutes
 from launcher.errors import RequestError
 from launcher.locations import shipped
-from launcher.runs.folder import RunFolder
 from launcher.text import detect_encoding
 
 _PLAIN = re.compile(r"[\w@%+=:,./-]+")
@@ -48,11 +47,6 @@ def log_pattern(path: str) -> str:
 def warning_seconds(minutes: int) -> int:
     """How long before the time limit the job is told to save. Slurm checks its limits only every 30 s."""
     return min(max(minutes * 10, 30), 600)
-
-
-def render_script(config: Config, run: RunFolder) -> str:
-    """The script of a run whose folder is frozen."""
-    return render("job.sbatch.j2", config, run=run, python=job_python(config))
 
 
 def render_portable_script(config: Config) -> str:

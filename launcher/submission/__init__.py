@@ -1,1 +1,1 @@
-"""Freezing checked requests in their folders and starting them: in Slurm's queue, or in turn here."""
+"""Freezing checked requests in their folders, and starting or resuming them."""

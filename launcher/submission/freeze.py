@@ -18,7 +18,7 @@ from launcher.errors import RequestError
 from launcher.requests.job_code import JobCode
 from launcher.requests.request import Request
 from launcher.runs.folder import FORMAT_VERSION, RunFolder
-from launcher.slurm.script import render_script
+from launcher.slurm.script import job_python, render
 
 _WORK = "work"
 
@@ -100,6 +100,11 @@ def _declarations(request: Request) -> dict[str, Any]:
     """What the job's code says of itself, for those who do not import it."""
     packages = dict.fromkeys([*usual_packages(), *request.preflight.packages])
     return {"own_job": not request.code.is_built_in, "result": request.preflight.result, "packages": list(packages)}
+
+
+def render_script(config: Config, run: RunFolder) -> str:
+    """The script of a run whose folder is frozen."""
+    return render("job.sbatch.j2", config, run=run, python=job_python(config))
 
 
 def update(config: Config, run: RunFolder) -> None:

@@ -2,22 +2,24 @@
 
 import contextlib
 import dataclasses
-import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from launcher import __version__
-from launcher.config.compose import Composed
+from launcher.config.compose import compose_site, with_overrides
+from launcher.config.fields import build, rules_of, settings_in
+from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, parents_of, unlink_parents
-from launcher.requests.checker import Checker, check_place
+from launcher.requests.checker import Checker, check_machine
 from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
 from launcher.requests.request import Request, settle
 from launcher.runs.folder import RunFolder
-from launcher.submission import freeze
-from launcher.submission.changes import apply_changes, list_changes, read_changes, refuse_changes
 from launcher.submission.starting import Start
+
+_FIXED = ("name", "runs_dir", "planned", "cluster.name", "cluster.scheduler")
 
 
 @dataclasses.dataclass
@@ -25,10 +27,9 @@ class Resumer:
     words: list[str]
     refreeze: bool
     _checker: Checker = dataclasses.field(default_factory=lambda: Checker(may_download=True))
-    _freezer: freeze.Freezer = dataclasses.field(default_factory=freeze.Freezer)
 
     def asks_for_changes(self, run: RunFolder) -> bool:
-        return self.refreeze or bool(read_changes(self.words, run.config()))
+        return self.refreeze or bool(_read_changes(self.words, run.config()))
 
     def prepare(self, run: RunFolder) -> tuple[Start, list[str]]:
         """How to start it, and what to tell the user."""
@@ -37,17 +38,15 @@ class Resumer:
             raise RequestError(f"{run.name} is a debug run, which always starts afresh: repeat its command.")
         has_moved = Path(stored.runs_dir, stored.name or "") != run.path  # so its script leads elsewhere
         if not has_moved and not self.asks_for_changes(run):
-            check_place(Composed(stored, cluster_was_named=True))
-            return Start(run, stored, parents_of(stored, manifest["inputs"]), lambda: None), []
+            check_machine(stored)
+            return Start(run, stored, parents_of(stored, manifest["inputs"])), []
 
         stored = dataclasses.replace(stored, runs_dir=str(run.path.parent), name=run.name)
         request, notes = self._check_again(run, stored, manifest)
         if self.refreeze:
             notes.append(_describe_refreezing(request, manifest))
-            write = functools.partial(self._freezer.refreeze, request, run)
-        else:
-            write = functools.partial(freeze.update, request.config, run)
-        return Start(run, request.config, parents_of(request.config, manifest["inputs"]), write), notes
+        parents = parents_of(request.config, manifest["inputs"])
+        return Start(run, request.config, parents, request, "refreeze" if self.refreeze else "resume"), notes
 
     def _check_again(self, run: RunFolder, stored: Config, manifest: dict[str, Any]) -> tuple[Request, list[str]]:
         source, pins = self._source(run, manifest), manifest["inputs"]
@@ -55,18 +54,19 @@ class Resumer:
             code = find_job(stored.job["name"]) if self.refreeze else _frozen_code(run, stored.job["name"])
         module = code.load_for_submission()
         stored = _without_dropped_keys(stored, getattr(module, "Settings", None))
-        asked = apply_changes(unlink_parents(stored, pins), read_changes(self.words, stored))
+        values = with_overrides(dataclasses.asdict(unlink_parents(stored, pins)), _read_changes(self.words, stored))
+        asked = build(Config, values)
         config, settings = settle(link_parents(asked)[0], module)  # new paths start where this command was typed
-        changes = list_changes((stored, build_settings(module, stored.job)), (config, settings))
-        refuse_changes(run.name, changes, harmless=pins)
-        check_place(Composed(config, cluster_was_named=True))
+        changes = _list_changes((stored, build_settings(module, stored.job)), (config, settings))
+        _refuse_changes(run.name, changes, harmless=pins)
+        check_machine(config)
 
         asked = unlink_parents(config, pins)
         with contextlib.chdir(source):
-            request = self._checker.request(asked, frozen=None if self.refreeze else code)
+            request = self._checker.check(asked, frozen=None if self.refreeze else code)
             # An input may have moved, as long as it is the same.
-            refuse_changes(run.name, changes, harmless=[key for key in pins if request.inputs.get(key) == pins[key]])
-            return self._checker.plan(request, asked, run), [f"Changed: {change}." for change in changes]
+            _refuse_changes(run.name, changes, harmless=[key for key in pins if request.inputs.get(key) == pins[key]])
+            return self._checker.plan(request, run), [f"Changed: {change}." for change in changes]
 
     def _source(self, run: RunFolder, manifest: dict[str, Any]) -> Path:
         """The folder where the run was submitted."""
@@ -97,3 +97,54 @@ def _describe_refreezing(request: Request, manifest: dict[str, Any]) -> str:
         return f"Freezing Retorta {__version__} anew."
     how = "has not changed" if code == manifest["identity"].get("code") else "has changed"
     return f"Freezing Retorta {__version__} anew, and your code, which {how}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    key: str
+    before: Any
+    now: Any
+    affects_result: bool
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_show(self.before)}, is {_show(self.now)}"
+
+
+def _read_changes(words: list[str], stored: Config) -> dict[str, Any]:
+    """Values by dotted key. Naming the run's own cluster or job, as `--remote` needs, changes nothing."""
+    overrides = parse_overrides(words)
+    if "experiment" in overrides or overrides.pop("job", stored.job["name"]) != stored.job["name"]:
+        raise RequestError("A run keeps its job and its experiment: resume takes single keys, as in mem=64G.")
+    if (cluster := overrides.pop("cluster", stored.cluster.name)) != stored.cluster.name:
+        overrides["cluster.name"] = cluster
+    if env := overrides.pop("env", None):
+        overrides = {"env": dataclasses.asdict(compose_site([f"env={env}"]).env)} | overrides
+    return overrides
+
+
+def _list_changes(before: tuple[Config, Any], now: tuple[Config, Any]) -> list[Change]:
+    """Each is a config, with its `job.` section as a dataclass."""
+    old, new = (
+        {key: (getattr(owner, field.name), field) for key, owner, field in (*settings_in(c), *settings_in(job, "job."))}
+        for c, job in (before, now)
+    )
+    return [
+        Change(key, was, value, rules_of(field).affects_result and not key.startswith(("cluster.", "env.")))
+        for key, (value, field) in new.items()
+        if key != "job" and value != (was := old[key][0] if key in old else None)
+    ]
+
+
+def _refuse_changes(name: str, changes: list[Change], harmless: Collection[str]) -> None:
+    """`harmless` are keys that may change though they affect the result."""
+    for change in changes:
+        if change.key in _FIXED:
+            raise RequestError(f"{name} cannot become another run ({change}): submit a new one.")
+        if change.affects_result and change.key not in harmless:
+            raise RequestError(
+                f"That would change the result of {name} ({change}): resume it without, or submit a new run."
+            )
+
+
+def _show(value: Any) -> str:
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,56 +1,150 @@
-"""Starting checked runs, new or stopped, here or on Slurm. A run that is live or finished is left alone."""
+"""Starting checked runs: write their folders, then hand them to Slurm or reserve them for this machine."""
 
 import contextlib
 import dataclasses
+import itertools
+import os
 import shutil
-from collections.abc import Callable, Sequence
+import socket
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.requests.checker import needs_start, read_existing
-from launcher.runs.folder import RunFolder
-from launcher.runs.status import Status
-from launcher.runs.sweeps import Points, Sweep
-from launcher.submission.local_queue import run_in_turn, take_place
-from launcher.submission.lock import claiming
-from launcher.submission.queueing import Ready, queue
+from launcher.requests.chains import parents_of
+from launcher.requests.identity import differing_keys
+from launcher.requests.request import Request
+from launcher.requests.resources import describe_resources
+from launcher.runs.folder import RunFolder, Submission
+from launcher.runs.status import Status, needs_start, read_existing
+from launcher.runs.sweeps import Points, Sweep, describe_point
+from launcher.slurm.script import render
+from launcher.submission.freeze import Freezer, update
+from launcher.submission.lock import locked
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Start:
     run: RunFolder
     config: Config
     parents: list[RunFolder]
-    write: Callable[[], None]
-    """Makes the run's folder, or brings it up to date."""
+    request: Request | None = None
+    """What to write in the run's folder; None leaves it as it is."""
+    kind: Literal["submit", "resume", "refreeze"] = "submit"
+    awaited: dict[RunFolder, str | None] = dataclasses.field(default_factory=dict)
+    """Its unfinished parents, each with its Slurm job."""
+
+    @classmethod
+    def of(cls, request: Request, run: RunFolder) -> "Start":
+        return cls(run, request.config, parents_of(request.config, request.inputs), request)
+
+    def submission(self) -> Submission:
+        parents = [str(parent.path) for parent in self.awaited]
+        return Submission(None, len(self.run.attempts()), self.run.log_size(), parents=parents)
 
 
-def start(starts: Sequence[Start], sweep: Sweep | None = None, points: Points | None = None) -> None:
-    """Return once Slurm has them all, or once they have all run here. `points` are added to the sweep."""
+def start(
+    starts: Sequence[Start], sweep: Sweep | None = None, points: Points | None = None
+) -> dict[RunFolder, Submission]:
+    """Return the runs that are for this machine, which the caller must run. `points` are added to the sweep."""
     if not starts and not sweep:
-        return
-    with claiming((sweep or starts[0].run).path.parent):
+        return {}
+    with locked((sweep or starts[0].run).path.parent):
         # Read again: another command may have started them while these were checked.
         statuses = read_existing([run for one in starts for run in (one.run, *one.parents)])
         starts = [one for one in starts if needs_start(statuses.get(one.run))]
-        runs = [Ready(one.run, one.config, _awaited(one, statuses)) for one in starts]
-        unqueued = {one.run: _request_of(one.run) for one in starts}
+        for one in starts:
+            one.awaited = _awaited(one, statuses)
+        unqueued, freezer = {one.run: _request_of(one.run) for one in starts}, Freezer()
         try:
             if sweep and points:
                 sweep.add(points)  # first, so that an interrupted command leaves no point outside it
             for one in starts:
                 if (status := statuses.get(one.run)) and not sweep:
                     print(f"Continuing {one.run.name}, which stopped: {status.cause}")
-                one.write()
-            for ready in queue([ready for ready in runs if not ready.config.runs_here], sweep):
-                del unqueued[ready.run]
+                if one.request:
+                    _write(one.request, one.run, one.kind, freezer)
+            for group in group_for_slurm(starts):
+                _queue(group, sweep)
+                for one in group:
+                    del unqueued[one.run]
         except RequestError:
             _take_back(unqueued, sweep)
             raise
-        here = [(ready, take_place(ready)) for ready in runs if ready.config.runs_here]
-    run_in_turn(here)
+        return {one.run: _reserve(one) for one in starts if one.config.runs_here}
+
+
+def _write(request: Request, run: RunFolder, kind: str, freezer: Freezer) -> None:
+    if kind == "refreeze":
+        freezer.refreeze(request, run)
+    elif not run.exists():
+        freezer.create(request, run)
+    elif kind == "submit" and (request.is_fresh or differing_keys(run.manifest()["identity"], request.identity)):
+        raise RequestError(f"{run.name} was just taken by another command: try again.")
+    else:
+        update(request.config, run)
+
+
+def group_for_slurm(starts: Sequence[Start]) -> list[list[Start]]:
+    """The tasks of an array share their resources and the runs that they wait for."""
+    groups: dict[tuple[object, ...], list[Start]] = {}
+    for one in starts:
+        if not one.config.runs_here:
+            shared = render("resources.sbatch.j2", one.config), one.config.throttle, *one.awaited
+            groups.setdefault(shared, []).append(one)
+    return list(groups.values())
+
+
+def _queue(group: list[Start], sweep: Sweep | None) -> None:
+    """A sweep's points as an array, or else one run as a job."""
+    from launcher.slurm.submit import submit  # submitit takes 0.15 s to import
+
+    first = group[0]
+    submissions = [one.submission() for one in group]  # before the job can start, and add an attempt
+    script = _write_array(sweep, group) if sweep else first.run.script_file
+    # A job keeps its id when it is requeued, so this holds until the parent really ends.
+    parents = ":".join(filter(None, first.awaited.values()))
+    flags = [f"--dependency=afterok:{parents}", "--kill-on-invalid-dep=yes"] if parents else []
+    try:
+        job_id = submit(script, first.config, *flags)
+    except RequestError:
+        if sweep:
+            script.unlink()
+            shutil.rmtree(script.with_suffix(""))
+        raise
+    for task, (one, submission) in enumerate(zip(group, submissions, strict=True)):
+        submission.slurm_job_id = f"{job_id}_{task}" if sweep else job_id
+        one.run.save_submission(submission)
+    what = f" {len(group)} point(s) as array {job_id}, {first.config.throttle} at a time," if sweep else ""
+    print(f"Submitted{what} to {describe_resources(first.config)}")
+    if first.awaited:
+        print(f"It waits in the queue for {submissions[0].describe_parents()}.")
+
+
+def _reserve(one: Start) -> Submission:
+    """Record that this command will run it, so that it shows as pending and no other does."""
+    submission = one.submission()
+    submission.waiter = {"node": socket.gethostname(), "pid": os.getpid(), "started": time.time()}
+    one.run.save_submission(submission)
+    return submission
+
+
+def render_array(sweep: Sweep, logs: Path, group: list[Start], values: Points) -> str:
+    config, points = group[0].config, [(one.run, describe_point(values[one.run.name])) for one in group]
+    return render("array.sbatch.j2", config, name=sweep.name, points=points, logs=logs, runs_dir=sweep.path.parent)
+
+
+def _write_array(sweep: Sweep, group: list[Start]) -> Path:
+    logs = next(path for n in itertools.count(1) if not (path := sweep.path / f"array-{n}").exists())
+    logs.mkdir()
+    for task, one in enumerate(group):
+        # Slurm says why it ended a task only in the file that it opened itself.
+        (logs / f"{task}.log").symlink_to(Path("../..", one.run.log_file.relative_to(sweep.path.parent)))
+    files.write_text(script := logs.with_suffix(".sbatch"), render_array(sweep, logs, group, sweep.points()))
+    return script
 
 
 def _awaited(child: Start, statuses: dict[RunFolder, Status]) -> dict[RunFolder, str | None]:
@@ -60,7 +154,7 @@ def _awaited(child: Start, statuses: dict[RunFolder, Status]) -> dict[RunFolder,
             raise RequestError(f"{parent.name} cannot wait for itself: drop it from after=.")
         if not (status := statuses.get(parent)):
             raise RequestError(f"The run {parent.path}, whose result is needed, is gone: put it back.")
-        if status.state in ("failed", "cancelled"):
+        if status.has_stopped:
             raise RequestError(f"It waits for {parent.name}, which has stopped ({status.cause}): resume it first.")
         if status.is_live and not status.slurm_job_id and not child.config.runs_here:
             raise RequestError(f"Slurm cannot wait for {parent.name}, which runs outside it: submit when it has ended.")

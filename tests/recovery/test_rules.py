@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, Fault
-from launcher.runtime.diagnosis import Ending, Evidence, diagnose, diagnose_error
+from launcher.runtime.diagnosis import Evidence, diagnose, diagnose_error
 from launcher.runtime.ranks import Report
 from launcher.runtime.recovery import Situation, decide
 from launcher.slurm.current_job import CurrentJob
