@@ -10,7 +10,7 @@ from retorta_ml.data.examples import Example, Message
 from retorta_ml.data.formats.json_rows import Number, parse_json
 from retorta_ml.data.formats.table import Row
 
-_JOINT = "\n\n"
+_BLANK_LINE = "\n\n"
 _SPEAKERS = {
     **dict.fromkeys(("system", "developer", "sistema"), "system"),
     **dict.fromkeys(("user", "human", "usuario", "humano"), "user"),
@@ -32,21 +32,21 @@ def example_maker(columns: Columns, normalize: Sequence[str]) -> Callable[[Row],
         """Empty for a blank cell."""
         text = value if type(value) is str else _as_text(value)
         if not text.isascii():
-            text = _composed(text)
+            text = _to_nfc(text)
         if strip or text.isspace():
             text = text.strip()
         return text.lower() if lower else text
 
     def cell(row: Row, name: str) -> str:
-        return clean(row[name] if name in row else _respelled(row, name))
+        return clean(_value_of(row, name))
 
     def with_context(row: Row, text: str) -> str:
-        return _JOINT.join(filter(None, [*(cell(row, name) for name in context), text]))
+        return _BLANK_LINE.join(filter(None, [*(cell(row, name) for name in context), text]))
 
     def pair(row: Row) -> Example | str:
         prompt, response = cell(row, names["prompt"]), cell(row, names["response"])
         if input_name:
-            prompt = _JOINT.join(filter(None, (prompt, cell(row, input_name))))
+            prompt = _BLANK_LINE.join(filter(None, (prompt, cell(row, input_name))))
         if not (prompt and response):
             return "no prompt" if response else "no response"
         return Example(with_context(row, prompt) if context else prompt, response)
@@ -65,7 +65,7 @@ def example_maker(columns: Columns, normalize: Sequence[str]) -> Callable[[Row],
         return example if example.label else "no label"
 
     def chat(row: Row) -> Example | str:
-        turns = _turns(_respelled(row, names["messages"]))
+        turns = _turns(_value_of(row, names["messages"]))
         messages = [Message(role=role, content=clean(content)) for role, content in turns]
         if not any(message["role"] == "assistant" and message["content"] for message in messages):
             return "no assistant message"
@@ -77,14 +77,14 @@ def example_maker(columns: Columns, normalize: Sequence[str]) -> Callable[[Row],
     return {"prompt": pair, "text": text, "label": labelled, "messages": chat}[columns.shape]
 
 
-def _respelled(row: Row, name: str) -> Any:
+def _value_of(row: Row, name: str) -> Any:
     """JSON rows need not agree on how a key is written."""
     if name in row:
         return row[name]
     return next((value for key, value in row.items() if fold(key) == fold(name)), None)
 
 
-def _composed(text: str) -> str:
+def _to_nfc(text: str) -> str:
     """With accents as single characters: a tokenizer takes macOS's separate ones for other words."""
     try:
         text.encode()

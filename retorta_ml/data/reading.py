@@ -38,11 +38,14 @@ class Reader:
         self.first_skipped: dict[str, str] = {}
         with _reading(source):
             self.files = find_files(source, key)
+            self._first_seen = self._sizes_and_times()
             self._first_table = self._open(self.files[0])
         self.columns = choose_columns(self._first_table.columns, data, self.files[0])
 
     def __iter__(self) -> Iterator[Example]:
-        return filter(None, self._outcomes())
+        yield from filter(None, self._outcomes())
+        if self._sizes_and_times() != self._first_seen:  # or a hash would stand for other examples
+            raise RequestError(f"{self.source} changed while it was in use: finish writing it, then rerun.")
 
     def fingerprint(self, *, quick: bool) -> str:
         """A hash of the files' content. If `quick`, a source of over 200 MB is only sampled."""
@@ -53,6 +56,10 @@ class Reader:
 
     def describe(self) -> str:
         return self.columns.describe() + (f"; encoding {', '.join(sorted(self.encodings))}" if self.encodings else "")
+
+    def _sizes_and_times(self) -> list[tuple[int, int]]:
+        with _reading(self.source):
+            return [(status.st_size, status.st_mtime_ns) for status in map(Path.stat, self.files)]
 
     def _open(self, path: Path) -> Table:
         encoding = None if self._data.encoding == "auto" else self._data.encoding

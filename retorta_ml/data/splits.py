@@ -6,7 +6,6 @@ import heapq
 import json
 import random
 from array import array
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -56,26 +55,9 @@ class Splits:
         return dataclasses.replace(self, train=Split("train", key, self.train, frozenset(indices))) if indices else self
 
 
-class _Unchanged:
-    """A reader that refuses to finish a pass over files other than those that were hashed."""
-
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._first_seen = reader, self._look(reader)
-
-    def __iter__(self) -> Iterator[Example]:
-        yield from self._reader
-        if self._look(self._reader) != self._first_seen:
-            raise RequestError(f"{self._reader.source} changed while it was in use: finish writing it, then rerun.")
-
-    @staticmethod
-    def _look(reader: Reader) -> list[tuple[int, int]]:
-        return [(path.stat().st_size, path.stat().st_mtime_ns) for path in reader.files]
-
-
 def survey(config: Config, sample_size: int) -> Splits:
     """Read every source once, in memory that grows by eight bytes a row."""
     data, readers = config.data, open_readers(config.data)
-    sources = {name: _Unchanged(reader) for name, reader in readers.items()}
     hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
     shape = readers["train"].columns.shape
     valid_max = data.valid_max or (_VALID_MAX_WITH_LABELS if shape == "label" else _VALID_MAX)
@@ -95,8 +77,8 @@ def survey(config: Config, sample_size: int) -> Splits:
         reading += [data.encoding] if data.encoding else []
         return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
-    given = {name: Split(name, key(name), source) for name, source in sources.items() if name != "train"}
-    train = Split("train", key("train", "without", sorted(left_out)), sources["train"], left_out)
+    given = {name: Split(name, key(name), reader) for name, reader in readers.items() if name != "train"}
+    train = Split("train", key("train", "without", sorted(left_out)), readers["train"], left_out)
     valid = given.get("valid") or Split("valid", key("train", "only", sorted(left_out)), [e for _, e in held])
 
     trained = np.delete(np.frombuffer(digests, np.int64), list(left_out))
@@ -118,22 +100,20 @@ def survey(config: Config, sample_size: int) -> Splits:
     )
 
 
-def _draw(reader: Reader, count: int, seed: int) -> tuple[list[tuple[int, Example]], "array[int]", Counter[str]]:
+def _draw(reader: Reader, count: int, seed: int) -> tuple[list[tuple[int, Example]], "array[int]", set[str]]:
     """A uniform sample in random order, with each example's index; a digest of every example; the labels."""
-    draw, digests, labels = random.Random(seed).random, array("q"), Counter[str]()
-    best: list[tuple[float, int, Example]] = []
-    for index, example in enumerate(reader):
-        digests.append(_digest(example))
-        if example.label is not None:
-            labels[example.label] += 1
+    draw, digests, labels = random.Random(seed).random, array("q"), set()
+
+    def with_priorities() -> Iterator[tuple[float, int, Example]]:
+        for index, example in enumerate(reader):
+            digests.append(_digest(example))
+            if example.label is not None:
+                labels.add(example.label)
             if len(labels) > MAX_CLASSES:
                 raise RequestError(f"There are over {MAX_CLASSES:,} classes: check that data.label names them.")
-        priority = draw()
-        if len(best) < count:
-            heapq.heappush(best, (priority, index, example))
-        elif priority > best[0][0]:
-            heapq.heapreplace(best, (priority, index, example))
-    return [(index, example) for _, index, example in sorted(best, reverse=True)], digests, labels
+            yield draw(), index, example
+
+    return [(index, example) for _, index, example in heapq.nlargest(count, with_priorities())], digests, labels
 
 
 def _digest(example: Example) -> int:

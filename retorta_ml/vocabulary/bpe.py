@@ -1,46 +1,125 @@
 """Continued BPE. New merges rank after all the old ones, so they only ever join whole old tokens."""
 
-from collections import Counter, deque
-from collections.abc import Iterator
+import heapq
+import string
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
+from typing import NamedTuple
 
-from retorta_ml.vocabulary.counting import Word
-from retorta_ml.vocabulary.guard import Guard
-from retorta_ml.vocabulary.merging import Merge, learn_merges
+from retorta_ml.vocabulary.memory_monitor import MemoryMonitor
 from retorta_ml.vocabulary.vocabulary import Vocabulary
+from retorta_ml.vocabulary.words import Word
+
+Pair = tuple[str, str]
+MAX_TOKEN_LENGTH = 48
 
 
-def candidates(vocabulary: Vocabulary, words: Counter[Word], min_frequency: int, guard: Guard) -> Iterator[str | Merge]:
+class Merge(NamedTuple):
+    left: str
+    right: str
+    token: str
+    frequency: int
+
+
+def candidates(
+    vocabulary: Vocabulary, words: Counter[Word], min_frequency: int, monitor: MemoryMonitor
+) -> Iterator[str | Merge]:
     """Merges and characters that now fall back to bytes, the most frequent first.
 
     A character is at least as frequent as any pair that holds it, so it comes before its merges.
     """
     counts: Counter[str] = Counter()
-    if vocabulary.fallback_bytes:
-        for word, count in words.items():
-            for token in word:
-                if token not in vocabulary.ids:
-                    counts[token] += count
+    for word, count in words.items() if vocabulary.fallback_bytes else ():
+        for token in word:
+            if token not in vocabulary.ids:
+                counts[token] += count
     frequent = (character for character, count in counts.items() if count >= min_frequency)
     waiting = deque(sorted(frequent, key=lambda character: (-counts[character], character)))
-    for merge in learn_merges(words, vocabulary, min_frequency, guard):
+    for merge in learn_merges(words, vocabulary, min_frequency, monitor):
         while waiting and counts[waiting[0]] >= merge.frequency:
             yield waiting.popleft()
         yield merge
     yield from waiting
 
 
-def append_merges(
-    vocabulary: Vocabulary, words: Counter[Word], new_tokens: int, min_frequency: int, guard: Guard
-) -> None:
-    for candidate in candidates(vocabulary, words, min_frequency, guard):
+def learn_merges(
+    counted: Counter[Word], vocabulary: Vocabulary, min_frequency: int, monitor: MemoryMonitor
+) -> Iterator[Merge]:
+    """Ties go to the pair that sorts first, so the order in which words were counted does not matter."""
+    words, weights, digits_apart = list(counted), list(counted.values()), vocabulary.keeps_digits_apart()
+    counts: defaultdict[Pair, int] = defaultdict(int)
+    holders: defaultdict[Pair, list[int]] = defaultdict(list)
+    for index, word in enumerate(monitor.watch(words, every=4096)):
+        for pair in pairwise(word):
+            counts[pair] += weights[index]
+            holders[pair].append(index)
+    heap = [(-count, pair) for pair, count in counts.items() if count >= min_frequency]
+    heapq.heapify(heap)
+
+    learned: set[str] = set()
+    while heap:
+        negated, best = heapq.heappop(heap)
+        # Once a pair exists its count only falls, so an outdated entry can wait until it surfaces.
+        if (count := counts[best]) != -negated:
+            if count >= min_frequency:
+                heapq.heappush(heap, (-count, best))
+            continue
+        if (token := _join(*best, vocabulary, digits_apart)) is None or token in learned:
+            continue
+        if len(learned) % 64 == 0:
+            monitor.check()
+        learned.add(token)
+        yield Merge(*best, token, count)
+
+        fresh: set[Pair] = set()
+        for index in holders.pop(best):
+            word, weight = words[index], weights[index]
+            if len(merged := _merge(word, best, token)) == len(word):
+                continue
+            words[index] = merged
+            for pair in pairwise(word):
+                counts[pair] -= weight
+            for pair in pairwise(merged):
+                counts[pair] += weight
+                if token in pair:
+                    holders[pair].append(index)
+                    fresh.add(pair)
+        for pair in fresh:
+            if counts[pair] >= min_frequency:
+                heapq.heappush(heap, (-counts[pair], pair))
+
+
+def _join(left: str, right: str, vocabulary: Vocabulary, digits_apart: bool) -> str | None:
+    """How a pair is spelled as one token; None if it must stay a pair."""
+    token = left + right.removeprefix(vocabulary.prefix)
+    if token in vocabulary.ids or len(token) > MAX_TOKEN_LENGTH:
+        return None
+    if token.startswith(vocabulary.prefix) != left.startswith(vocabulary.prefix):  # "#" and "###" would pass for "##"
+        return None
+    # A model that has learned arithmetic digit by digit would lose it.
+    return None if digits_apart and any(character in string.digits for character in token) else token
+
+
+def _merge(word: Word, pair: Pair, token: str) -> Word:
+    left, right = pair
+    result: list[str] = []
+    for current in word:
+        if current == right and result and result[-1] == left:
+            result[-1] = token
+        else:
+            result.append(current)
+    return tuple(result)
+
+
+def append_merges(vocabulary: Vocabulary, proposed: Iterable[str | Merge], new_tokens: int) -> None:
+    for candidate in islice(proposed, new_tokens - len(vocabulary.parts)):
         if isinstance(candidate, str):
             vocabulary.append(candidate, vocabulary.as_bytes(candidate))
         else:
             left, right, token, _ = candidate
             vocabulary.append(token, vocabulary.expand(left) + vocabulary.expand(right))
             vocabulary.model["merges"].append([left, right])
-        if len(vocabulary.parts) >= new_tokens:
-            return
 
 
 def expands_exactly(vocabulary: Vocabulary) -> bool:

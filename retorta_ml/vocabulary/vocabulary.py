@@ -7,10 +7,12 @@ from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from retorta_ml.vocabulary.result import CannotGrow
-
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _NUMBER = re.compile("[0-9]{2}")
+
+
+class CannotGrow(Exception):
+    """This kind of tokenizer cannot be grown soundly. The message says why."""
 
 
 class Vocabulary:
@@ -19,23 +21,24 @@ class Vocabulary:
             text = tokenizer.to_str()
         except Exception as error:  # the library raises nothing narrower
             raise CannotGrow(f"the tokenizer cannot be written as JSON: {error}") from error
+        self.original = tokenizer
         self.spec: dict[str, Any] = json.loads(text)
         self.model: dict[str, Any] = self.spec["model"]
         self.kind: str = self.model["type"]
         self.prefix: str = self.model.get("continuing_subword_prefix") or ""
+        self.marks_positions = bool(self.prefix or self.model.get("end_of_word_suffix"))
         self.added: dict[str, int] = {token["content"]: token["id"] for token in self.spec["added_tokens"]}
         self.old_size: int = tokenizer.get_vocab_size(with_added_tokens=True)
         self.parts: list[list[int]] = []
-        self.ids: dict[str, int]
-        self.unknown_id: int | None
         if self.kind == "Unigram":
-            self.ids = {piece: index for index, (piece, _) in enumerate(self.model["vocab"])}
-            self.unknown_id = self.model["unk_id"]
+            self.ids: dict[str, int] = {piece: index for index, (piece, _) in enumerate(self.model["vocab"])}
+            self.unknown_id: int | None = self.model["unk_id"]
             self.lowest_score: float = min(score for _, score in self.model["vocab"])
         else:
             self.ids = self.model["vocab"]
             self.unknown_id = self.ids.get(self.model["unk_token"])
         self.byte_level = bool(self.steps("pre_tokenizer", "ByteLevel") or self.steps("normalizer", "ByteLevel"))
+        self.spaces = " ▁" + "".join(step["replacement"] for step in self.steps("pre_tokenizer", "Metaspace"))
         self.fallback_bytes: dict[str, int] = {
             token: byte
             for byte, token in enumerate(_BYTE_TOKENS)
@@ -46,8 +49,7 @@ class Vocabulary:
         """The steps of one kind in a stage of the pipeline, however they are nested."""
         return [step for step in _flatten(self.spec[stage]) if step["type"] == kind]
 
-    def open(self) -> None:
-        """Check that appending is sound, and prepare for it."""
+    def prepare_to_append(self) -> None:
         if reason := self._obstacle():
             raise CannotGrow(reason)
         # Added tokens outside the model take their ids from its end, and would move as it grew.
@@ -68,10 +70,6 @@ class Vocabulary:
         if needs_unknown and self.unknown_id is None and not self.writes_everything():
             return "the tokenizer has no unknown token in its vocabulary, and fails on new characters"
         return None
-
-    @property
-    def marks_positions(self) -> bool:
-        return bool(self.prefix or self.model.get("end_of_word_suffix"))
 
     def writes_everything(self) -> bool:
         if self.kind not in ("BPE", "Unigram") or self.marks_positions:

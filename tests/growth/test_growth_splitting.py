@@ -4,8 +4,8 @@ import pytest
 from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 
 from growth_samples import KINDS, LATE_SPECIALS, ids, noise, tiny
-from retorta_ml.vocabulary.guard import Guard
-from retorta_ml.vocabulary.splitting import Splitter
+from retorta_ml.vocabulary.memory_monitor import MemoryMonitor
+from retorta_ml.vocabulary.words import Splitter
 
 TEXTS = noise(300, seed=3)
 
@@ -30,7 +30,7 @@ def with_pattern(pattern):
 )
 def test_counting_in_chunks_finds_the_same_words(tokenizer):
     split = Splitter(tokenizer)
-    assert split.count(TEXTS, Guard()) == Counter(word for text in TEXTS for word in split(text))
+    assert split.count(TEXTS, MemoryMonitor()) == Counter(word for text in TEXTS for word in split(text))
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "unsplit_legacy", "unigram", "wordpiece"])

@@ -118,5 +118,5 @@ def test_no_process_forks_or_imports_torch_or_the_main_module(workers, processes
     )
     assert result.stdout.splitlines() == ["main module ran", f"{processes} False"]
     imported = [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
-    assert imported.count("retorta_ml.vocabulary.counting") == 1 + processes
+    assert imported.count("retorta_ml.vocabulary.words") == 1 + processes
     assert not {"torch", "transformers"} & set(imported)

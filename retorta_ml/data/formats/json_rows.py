@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,12 +79,8 @@ def open_json(file: TextFile, count_known: CountKnown) -> Table:
     read = _line_rows if first_line.startswith("{") and first_line.endswith("}") else _streamed_rows
     first_two = list(itertools.islice(read(file), 2))
     if len(first_two) == 1 and (wrapped := _unwrap(file.path, first_two[0][1], count_known)):
-        return Table(_keys(_numbered(wrapped)), lambda _: _numbered(wrapped), f"{file.path}, row", file.encoding)
+        return Table(_keys(enumerate(wrapped)), lambda _: enumerate(wrapped, 1), f"{file.path}, row", file.encoding)
     return Table(_keys(read(file)), lambda _: read(file), f"{file.path}, line", file.encoding)
-
-
-def _numbered(rows: list[Row]) -> Generator[tuple[int, Row]]:
-    yield from enumerate(rows, 1)
 
 
 def _keys(rows: Rows) -> list[str]:
@@ -114,13 +110,13 @@ def _unwrap(path: Path, whole: Row, count_known: CountKnown) -> list[Row] | None
     return None
 
 
-def _line_rows(file: TextFile) -> Generator[tuple[int, Row]]:
+def _line_rows(file: TextFile) -> Iterator[tuple[int, Row]]:
     for number, line in enumerate(file.lines(), 1):
         if not _BLANK.fullmatch(line):
             yield number, _parse_row(line.lstrip("\ufeff"), file, number)
 
 
-def _streamed_rows(file: TextFile) -> Generator[tuple[int, Row]]:
+def _streamed_rows(file: TextFile) -> Iterator[tuple[int, Row]]:
     """The objects of an array, or objects that follow each other over several lines each.
 
     ijson checks the file and finds where each row ends. `parse_json` gives the values, as ijson respells numbers.
@@ -156,7 +152,7 @@ def _streamed_rows(file: TextFile) -> Generator[tuple[int, Row]]:
         raise RequestError(f"{file.path}, line {line}: the file ends before its closing ]; copy it again.")
 
 
-def _cut_after_braces(file: TextFile) -> Generator[str]:
+def _cut_after_braces(file: TextFile) -> Iterator[str]:
     rest = ""
     for block in file.blocks():
         *parts, rest = (rest + block).split("}")

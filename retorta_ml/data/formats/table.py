@@ -1,12 +1,12 @@
 """What every format gives: named columns, and numbered rows."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 Row = dict[str, Any]
 # A row comes with its number. In place of a row there may be the reason why it is passed over.
-Rows = Generator[tuple[int, Row | str]]
+Rows = Iterator[tuple[int, Row | str]]
 # The number of cells that name a known column.
 CountKnown = Callable[[Sequence[str]], int]
 

@@ -98,7 +98,7 @@ def _filled_rows(sheet: Any, first: int) -> Iterator[tuple[int, dict[int, Any]]]
 def _merged_downwards(sheet: Any) -> dict[tuple[int, int], int]:
     """The last row of each merged range, by its first cell. openpyxl's streaming mode leaves them out."""
     last_rows, tail = {}, b""
-    with sheet._get_source() as xml:
+    with sheet._get_source() as xml:  # private, so pyproject.toml bounds openpyxl's version
         while block := xml.read(MB):
             for start, end in _MERGE.findall(tail + block):
                 last_rows[coordinate_to_tuple(start.decode())] = coordinate_to_tuple(end.decode())[0]

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 
 from tokenizers import Tokenizer
 
-from retorta_ml.vocabulary.guard import Guard
-from retorta_ml.vocabulary.splitting import Splitter
+from retorta_ml.vocabulary.memory_monitor import MemoryMonitor
 from retorta_ml.vocabulary.vocabulary import Vocabulary
+from retorta_ml.vocabulary.words import Splitter
 
 # Counts matter only to rank characters when there is no room for all.
 _ENOUGH_SIGHTINGS = 100
@@ -34,15 +34,15 @@ def count_unknown(tokenizer: Tokenizer, texts: Iterable[str]) -> int:
     vocabulary = Vocabulary(tokenizer)
     if vocabulary.writes_everything():
         return 0
-    split, losses = Splitter(tokenizer), _loss_counter(tokenizer, vocabulary)
+    split, losses = Splitter(vocabulary.original), _loss_counter(vocabulary)
     return sum(losses(word) for text in texts for word in split(text))
 
 
-def mend(tokenizer: Tokenizer, vocabulary: Vocabulary, texts: Iterable[str], room: int, guard: Guard) -> None:
-    """Append the missing characters of `texts`, the commonest first."""
+def append_missing_characters(vocabulary: Vocabulary, texts: Iterable[str], room: int, monitor: MemoryMonitor) -> None:
+    """At most `room` of them, the commonest first."""
     if room <= 0 or vocabulary.writes_everything():
         return
-    sightings = _find_missing(tokenizer, vocabulary, guard.watch(texts, every=64))
+    sightings = _find_missing(vocabulary, monitor.watch(texts, every=64))
     for token in sorted(sightings, key=lambda token: (-sightings[token], token))[:room]:
         vocabulary.append(token, nearest_spelling(vocabulary, token))
 
@@ -63,8 +63,8 @@ def nearest_spelling(vocabulary: Vocabulary, token: str) -> list[int]:
     return vocabulary.expand("?") if "?" in vocabulary.ids else [0]
 
 
-def _loss_counter(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Callable[[str], int]:
-    model = tokenizer.model
+def _loss_counter(vocabulary: Vocabulary) -> Callable[[str], int]:
+    model = vocabulary.original.model
 
     def losses(word: str) -> int:
         if vocabulary.unknown_id is not None:
@@ -75,9 +75,9 @@ def _loss_counter(tokenizer: Tokenizer, vocabulary: Vocabulary) -> Callable[[str
     return lambda word: remembered(word) if len(word) <= _REMEMBERED_WORD_LENGTH else losses(word)
 
 
-def _find_missing(tokenizer: Tokenizer, vocabulary: Vocabulary, texts: Iterable[str]) -> Counter[str]:
+def _find_missing(vocabulary: Vocabulary, texts: Iterable[str]) -> Counter[str]:
     """The stream may be gigabytes long, so a text is tokenized only if it could show something new."""
-    split, losses = Splitter(tokenizer), _loss_counter(tokenizer, vocabulary)
+    split, losses = Splitter(vocabulary.original), _loss_counter(vocabulary)
     longest_word = vocabulary.model.get("max_input_chars_per_word", float("inf"))
     sightings: Counter[str] = Counter()
     settled: set[str] = set()

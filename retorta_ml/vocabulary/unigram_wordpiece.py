@@ -5,19 +5,14 @@ model is tried on the corpus, and a piece that it never uses gives its place to 
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tokenizers import Tokenizer
-
-from retorta_ml.vocabulary.bpe import candidates
-from retorta_ml.vocabulary.counting import Word
-from retorta_ml.vocabulary.guard import Guard
-from retorta_ml.vocabulary.mending import nearest_spelling
-from retorta_ml.vocabulary.merging import Merge
-from retorta_ml.vocabulary.splitting import Splitter
+from retorta_ml.vocabulary.bpe import Merge
+from retorta_ml.vocabulary.memory_monitor import MemoryMonitor
+from retorta_ml.vocabulary.missing_characters import nearest_spelling
 from retorta_ml.vocabulary.vocabulary import Vocabulary
+from retorta_ml.vocabulary.words import Splitter, Word
 
 # Enough for a Unigram piece to beat its parts, too little to upset other choices.
 _SCORE_BONUS = 1e-4
@@ -30,30 +25,25 @@ class _Piece(NamedTuple):
 
 
 def append_pieces(
-    tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
-    words: Counter[Word],
-    new_tokens: int,
-    min_frequency: int,
-    guard: Guard,
+    vocabulary: Vocabulary, proposed: Iterable[str | Merge], words: Iterable[Word], total: int, monitor: MemoryMonitor
 ) -> None:
     before = len(vocabulary.parts)
     if vocabulary.kind == "WordPiece":
-        for token in _dead_ends(tokenizer, vocabulary):
+        for token in _dead_ends(vocabulary):
             vocabulary.append(token, nearest_spelling(vocabulary, token))
     fixed = len(vocabulary.parts)
-    proposals = _describe(vocabulary, candidates(vocabulary, words, min_frequency, guard))
+    proposals = _describe(vocabulary, proposed)
     spellings = [word[0] + "".join(t.removeprefix(vocabulary.prefix) for t in word[1:]) for word in words]
 
     chosen: dict[str, _Piece] = {}
     for _ in range(_MAX_TRIALS):
-        if not (more := dict(itertools.islice(proposals, max(0, new_tokens - fixed - len(chosen))))):
+        if not (more := dict(itertools.islice(proposals, max(0, total - fixed - len(chosen))))):
             break
         chosen |= more
         _append_all(vocabulary, chosen)
         model = vocabulary.build().model
         vocabulary.keep_first(fixed)
-        used = {token.value for word in guard.watch(spellings, every=4096) for token in model.tokenize(word)}
+        used = {token.value for word in monitor.watch(spellings, every=4096) for token in model.tokenize(word)}
         del model  # before the next is built
         chosen = {token: piece for token, piece in chosen.items() if token in used}
     if chosen:
@@ -84,12 +74,12 @@ def _describe(vocabulary: Vocabulary, proposed: Iterable[str | Merge]) -> Iterat
         yield token, piece
 
 
-def _dead_ends(tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
+def _dead_ends(vocabulary: Vocabulary) -> list[str]:
     """Characters that WordPiece knows only inside longer pieces.
 
     It never backtracks: a new piece that ended just before one would make a known word unknown.
     """
-    split, prefix = Splitter(tokenizer), vocabulary.prefix
+    split, prefix = Splitter(vocabulary.original), vocabulary.prefix
     lacking: set[str] = set()
     for token in vocabulary.ids:
         spelling = token.removeprefix(prefix)

@@ -5,20 +5,23 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from retorta_ml.vocabulary.result import OutOfBudget
-
 _Item = TypeVar("_Item")
 _CHARACTERS_PER_CHECK = 20_000
 
 
+class OutOfBudget(Exception):
+    """Memory ran short, and there were no workers left to give up."""
+
+
 @dataclasses.dataclass
-class Guard:
+class MemoryMonitor:
     memory_is_short: Callable[[], bool] = lambda: False
     on_fallback: Callable[[str], None] = lambda reason: None
     workers: int = 0
 
-    @property
-    def parallel(self) -> bool:
+    def keeps_workers(self) -> bool:
+        if self.workers > 1:
+            self.check()
         return self.workers > 1
 
     def fall_back(self, reason: str) -> None:
@@ -28,7 +31,7 @@ class Guard:
     def check(self) -> None:
         if not self.memory_is_short():
             return
-        if not self.parallel:
+        if self.workers <= 1:
             raise OutOfBudget("memory ran short while the vocabulary was growing")
         self.fall_back("memory is too short for counting in workers")
 
