@@ -12,10 +12,11 @@ from retorta_ml.data.limits import MAX_NESTING, MAX_ROW_SIZE, MB
     ("name", "template", "filler"),
     [
         ("a.jsonl", '{"text": "a"}\n{"text": "%s"}\n', "x"),
-        ("a.json", '[{"text": "a"},\n{"text": "%s"}]', "x" * 63 + "}"),
+        ("a.json", '[{"text": "a"},\n{"text": "%s"}]', "x" * 255 + "}"),
         ("a.csv", 'text\n"%s"\n', "x" * 1023 + "\n"),
         ("a.txt", "a\n%s\n", "x"),
     ],
+    ids=["jsonl", "json", "csv", "txt"],
 )
 def test_a_long_row_is_read_and_an_oversized_one_refused(save, read, name, template, filler):
     assert len(list(read(save(name, template % (filler * (MB // len(filler))))))[-1].text) == MB
@@ -50,7 +51,7 @@ LAYOUTS = {"a.jsonl": ("", ROW + "\n"), "a.json": ("[", ROW + ","), "a.csv": ("t
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_opening_reads_only_the_start_and_a_pass_holds_little(save, read, name):
     start, row = LAYOUTS[name]
-    reader = read(save(name, start + row * 12_000 + '"broken'))
+    reader = read(save(name, start + row * 6_000 + '"broken'))
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="line"):

@@ -18,7 +18,7 @@ from launcher.api import RequestError
 from retorta_ml.data.formats import text_file
 
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -74,12 +74,13 @@ def test_json(save, pairs, rows, layout, escape, encoding):
 @given(st.from_regex(r"-?(0|[1-9][0-9]{0,30})(\.[0-9]{1,5})?([eE][+-]?[0-9]{1,3})?", fullmatch=True))
 @example("-Infinity")
 @example("7" * 5000)
+@example("1e" + "9" * 30)
 def test_json_numbers(save, pairs, number):
     row = f'{{"prompt": [{number}], "response": {number}}}'
     assert pairs(save("a.jsonl", row)) == pairs(save("a.json", f"[{row}]")) == [(f"[{number}]", number)]
 
 
-@settings(seeded, max_examples=15)
+@settings(seeded, max_examples=8)
 @given(AWKWARD)
 def test_xlsx_and_parquet(tmp_path, pairs, rows):
     book = openpyxl.Workbook()

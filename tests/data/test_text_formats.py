@@ -194,6 +194,7 @@ BROKEN = {
     "half-emoji.jsonl": (f'{GOOD}\n{{"prompt": "\\ud83d", "response": "b"}}', "line 2: .ud83d is half of"),
     "unclosed.json": (f"[\n{GOOD},\n{GOOD}", "line 3: the file ends before its closing"),
     "no-comma.json": (f"[\n{GOOD}\n{GOOD}]", "line 3: a comma is missing"),
+    "no-comma-nested.json": (f'[\n{GOOD}\n{{"prompt": {{"a": 1}}}}]', "line 3: a comma is missing"),
     "bad-value.json": (f'[\n{GOOD},\n{{\n"prompt": oi}}]', r"line 3: .*\(Expecting value at line 4"),
     "cut.json": (f'[\n{GOOD},\n{{"prompt": "a}}', "line 3: .*Unterminated string"),
     "same-key.json": (f'[{GOOD},\n{{"prompt": "a", "prompt": "b"}}]', "line 2: the key prompt stands twice"),

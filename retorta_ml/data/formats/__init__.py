@@ -58,7 +58,7 @@ def open_table(path: Path, count_known: CountKnown, encoding: str | None) -> Tab
             if text := line.rstrip():
                 yield number, {"text": text}
 
-    return Table(["text"], lines, f"{path}, line", file.encoding)
+    return Table(["text"], lines, file.place, file.encoding)
 
 
 def _open_binary(path: Path, magic: bytes, count_known: CountKnown) -> Table:

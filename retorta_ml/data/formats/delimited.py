@@ -89,12 +89,12 @@ def open_delimited(file: TextFile, layout: Layout) -> Table:
                 yield number, dict(zip(header, cells, strict=False))
             else:
                 raise RequestError(
-                    f"{file.path}, line {number}: the header has {len(header)} cells and this row {len(cells)}; "
+                    f"{file.place} {number}: the header has {len(header)} cells and this row {len(cells)}; "
                     f"give it one for each column, with quotes around any that holds {layout.separator!r} "
                     "or a line break."
                 )
 
-    return Table([name for name in header if name], rows, f"{file.path}, line", file.encoding)
+    return Table([name for name in header if name], rows, file.place, file.encoding)
 
 
 def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -105,7 +105,7 @@ def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[t
         nonlocal size
         for line in lines:
             if (size := size + len(line) + 1) > MAX_ROW_SIZE:
-                raise row_too_large(f"{file.path}, line {number}")
+                raise row_too_large(f"{file.place} {number}")
             yield line + "\n"
 
     parser = csv.reader(measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True)
@@ -115,6 +115,6 @@ def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[t
             number, size = layout.header_line + parser.line_num, 0
     except csv.Error:
         raise RequestError(
-            f"{file.path}, line {number}: a cell opens with a quote but does not end with one; "
+            f"{file.place} {number}: a cell opens with a quote but does not end with one; "
             'put the whole cell in quotes, and write any quote inside it twice ("").'
         ) from None

@@ -18,8 +18,8 @@ from retorta_ml.data.limits import MAX_NESTING, MAX_ROW_SIZE, SAMPLE_ROWS, row_t
 _BLANK = re.compile(r"[\s\ufeff]*")  # files joined with `cat` keep their byte-order marks
 _BEFORE_A_ROW = re.compile(r"(?:[\s\ufeff,\]]|\[\s*\])*+\[?[\s\ufeff]*")
 # ijson refuses NaN, half an emoji and a comma before ], and crashes on thousands of digits. So it is shown none.
-_SHOWN_AS_ZERO = re.compile(r"\\.|[0-9]+|NaN|Infinity")
-_NOT_SHOWN = re.compile(r",(?=\s*\])|\ufeff")
+_SHOWN_AS_ZERO = re.compile(r"\\.|[0-9][0-9]{8,}|NaN|Infinity")
+_LAST_COMMA = re.compile(r",(?=\s*\])")
 
 
 class Number(str):
@@ -47,6 +47,7 @@ _DECODER = json.JSONDecoder(
 def parse_json(text: str, place: str, first_line: int = 1) -> Any:
     try:
         value = _DECODER.decode(text)
+        # Few rows have enough brackets to be deep.
         if text.count("{") + text.count("[") <= MAX_NESTING or _nesting(value) <= MAX_NESTING:
             return value
     except json.JSONDecodeError as error:
@@ -66,8 +67,8 @@ def _nesting(value: Any) -> int:
     return 1 + max(map(_nesting, value.values() if isinstance(value, dict) else value), default=0)
 
 
-def _parse_row(text: str, file: TextFile, line: int) -> Row:
-    place = f"{file.path}, line {line}"
+def _parse_row(text: str, place: str, line: int) -> Row:
+    place = f"{place} {line}"
     if not text.lstrip().startswith("{"):
         raise RequestError(f'{place}: a row must be a JSON object; write it as {{"text": "..."}}, say.')
     row: Row = parse_json(text, place, line)
@@ -80,7 +81,7 @@ def open_json(file: TextFile, count_known: CountKnown) -> Table:
     first_two = list(itertools.islice(read(file), 2))
     if len(first_two) == 1 and (wrapped := _unwrap(file.path, first_two[0][1], count_known)):
         return Table(_keys(enumerate(wrapped)), lambda _: enumerate(wrapped, 1), f"{file.path}, row", file.encoding)
-    return Table(_keys(read(file)), lambda _: read(file), f"{file.path}, line", file.encoding)
+    return Table(_keys(read(file)), lambda _: read(file), file.place, file.encoding)
 
 
 def _keys(rows: Rows) -> list[str]:
@@ -113,7 +114,7 @@ def _unwrap(path: Path, whole: Row, count_known: CountKnown) -> list[Row] | None
 def _line_rows(file: TextFile) -> Iterator[tuple[int, Row]]:
     for number, line in enumerate(file.lines(), 1):
         if not _BLANK.fullmatch(line):
-            yield number, _parse_row(line.lstrip("\ufeff"), file, number)
+            yield number, _parse_row(line.lstrip("\ufeff"), file.place, number)
 
 
 def _streamed_rows(file: TextFile) -> Iterator[tuple[int, Row]]:
@@ -125,41 +126,32 @@ def _streamed_rows(file: TextFile) -> Iterator[tuple[int, Row]]:
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     text, line, depth, in_string = "", 1, 0, False
     try:
-        for part in _cut_after_braces(file):
+        for part in file.cut_after("}"):
             text += part
             if len(text) > MAX_ROW_SIZE:
-                raise row_too_large(f"{file.path}, line {_row_start(text, line)[1]}")
-            shown = _NOT_SHOWN.sub("", _SHOWN_AS_ZERO.sub("0", part))
+                raise row_too_large(f"{file.place} {_row_start(text, line)[1]}")
+            shown = _LAST_COMMA.sub("", _SHOWN_AS_ZERO.sub("0", part)).replace("\ufeff", "")
             if in_string and '"' not in shown:  # ijson would read the string again from its start
                 continue
             parser.send(shown.encode() + b" ")
             kinds = [kind for kind, _ in events]
             events.clear()
-            depth, in_string = depth + kinds.count("start_map") - kinds.count("end_map"), "end_map" not in kinds
+            depth += kinds.count("start_map") - kinds.count("end_map")
+            in_string = "end_map" not in kinds  # or the part's last } would have closed an object
             if depth == 0 and not in_string:
                 row, line = _row_start(text, line)
-                yield line, _parse_row(row, file, line)
+                yield line, _parse_row(row, file.place, line)
                 text, line = "", line + row.count("\n")
         parser.close()
-        is_valid = True
+        if not _row_start(text, line)[0]:
+            return
     except ijson.JSONError:
-        is_valid = False
+        depth += any(kind == "start_map" for kind, _ in events)
     row, line = _row_start(text, line)
-    if row:
-        _parse_row(row, file, line)  # names a fault inside the row, with its line
-        raise RequestError(f"{file.path}, line {line}: a comma is missing between two rows, or is astray; mend it.")
-    if not is_valid:
-        raise RequestError(f"{file.path}, line {line}: the file ends before its closing ]; copy it again.")
-
-
-def _cut_after_braces(file: TextFile) -> Iterator[str]:
-    rest = ""
-    for block in file.blocks():
-        *parts, rest = (rest + block).split("}")
-        yield from (part + "}" for part in parts)
-        if len(rest) > MAX_ROW_SIZE:
-            break
-    yield rest
+    if row and (depth or not row.startswith("{")):
+        _parse_row(row, file.place, line)  # names the fault inside the row, with its line
+    fault = "a comma is missing or astray before this row" if row else "the file ends before its closing ]"
+    raise RequestError(f"{file.place} {line}: {fault}; mend it, or copy the file again.")
 
 
 def _row_start(text: str, line: int) -> tuple[str, int]:

@@ -38,7 +38,7 @@ def _sample(path: Path) -> bytes:
 
 class TextFile:
     def __init__(self, path: Path, encoding: str | None) -> None:
-        self.path = path
+        self.path, self.place = path, f"{path}, line"
         self.encoding = encoding or detect_encoding(_sample(path))
 
     def blocks(self) -> Generator[str]:
@@ -51,30 +51,33 @@ class TextFile:
             except UnicodeError as error:
                 line += len(re.findall(rb"\r\0*\n|\r|\n", block[: getattr(error, "start", 0)]))
                 raise RequestError(
-                    f"{self.path}, line {line}: the text is not valid {self.encoding}; "
+                    f"{self.place} {line}: the text is not valid {self.encoding}; "
                     "name its encoding, as in data.encoding=cp1252, or save the whole file as UTF-8."
                 ) from None
             line += text.partition("\0")[0].count("\n")
             if "\0" in text:
                 raise RequestError(
-                    f"{self.path}, line {line}: it holds a NUL byte, so the file is damaged or is not "
+                    f"{self.place} {line}: it holds a NUL byte, so the file is damaged or is not "
                     f"{self.encoding} text; export it again, or set data.encoding."
                 )
             yield text if index else text.removeprefix("\ufeff")
 
+    def cut_after(self, end: str) -> Generator[str]:
+        """The text in parts that close with `end`, and its rest. It stops at a rest that is too large for a row."""
+        rest = ""
+        for block in self.blocks():
+            *parts, rest = (rest + block).split(end)
+            yield from (part + end for part in parts)
+            if len(rest) > MAX_ROW_SIZE:
+                break
+        yield rest
+
     def lines(self) -> Generator[str]:
         """Lines without their ends. Unlike `splitlines`, this leaves U+2028 and its kin inside a line."""
-        unfinished, count = "", 0
-        for block in self.blocks():
-            lines = block.split("\n")
-            lines[0] = unfinished + lines[0]
-            if len(lines[0]) > MAX_ROW_SIZE:
-                raise row_too_large(f"{self.path}, line {count + 1}")
-            unfinished = lines.pop()
-            count += len(lines)
-            yield from lines
-        if unfinished:
-            yield unfinished
+        for number, line in enumerate(filter(None, self.cut_after("\n")), 1):
+            if len(line := line.removesuffix("\n")) > MAX_ROW_SIZE:
+                raise row_too_large(f"{self.place} {number}")
+            yield line
 
     def start(self) -> str:
         """The first block that is not blank."""
