@@ -19,7 +19,7 @@ from benchmarks.blanks import save_blank, write_rows
 from benchmarks.contenders import ON_STAND_IN, Work
 from benchmarks.speed import WARM_UP_STEPS, take_steps, write_tokens
 from retorta_ml.models.locate import locate
-from retorta_ml.training.batches import indices_of_step
+from retorta_ml.training.schedule import indices_of_step
 
 EXAMPLES, MEAN_LENGTH = 32, 150
 

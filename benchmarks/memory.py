@@ -14,8 +14,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from retorta_ml.memory.estimate import Lengths, Method, Workload, step_memory
+from retorta_ml.memory.estimate import Frozen, Lengths, Method, Workload, step_memory
 from retorta_ml.memory.shapes import read_shape
+from retorta_ml.stages.planning import LOSS_BYTES
 
 TOLERANCE = 0.15
 
@@ -55,7 +56,8 @@ def traced_row(model: str, case: Case, layers: int | None = None) -> tuple[int, 
     family, config = SHAPES[model][0], with_layers(SHAPES[model][1], layers)
     length, tokens, method, shape = 256, 768, Method(case.lora_rank), read_shape(config, family)
     lengths = Lengths(length, length, 1 / length if family == "classifier" else 0.5)
-    work = Workload(shape, lengths, 2 * tokens // length, "cpu", 4, teacher=shape if case.distils else None)
+    frozen = Frozen(shape, "none", LOSS_BYTES["kl"]) if case.distils else None
+    work = Workload(shape, lengths, 2 * tokens // length, "cpu", 4, frozen=frozen)
     teacher = config if case.distils else None
     return (
         step_memory(work, method, tokens, recomputes=case.recomputes).peak,

@@ -14,14 +14,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from retorta_ml.data.encoding import Encoded
+from retorta_ml.data.tokenizing import Encoded
 from retorta_ml.memory.estimate import Method, Workload
+from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.models import head, loading
 from retorta_ml.models.network import Network
-from retorta_ml.training.batches import MicroBatchLimit
-from retorta_ml.training.losses import Distillation
-from retorta_ml.training.objective import Objective
-from retorta_ml.training.teacher import Teacher
+from retorta_ml.tasks.distillation import Distillation
+from retorta_ml.tasks.supervised import Supervised
+from retorta_ml.training.micro_batching import MicroBatcher
 
 
 class LiveBytes(TorchDispatchMode):
@@ -50,7 +50,7 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def _network(config, family, method):
+def _model(config, family, method):
     """`method` is None for a teacher."""
     dtype = torch.float32
     with mock.patch.object(transformers.PreTrainedModel, "init_weights", lambda model: model.tie_weights()):
@@ -60,14 +60,14 @@ def _network(config, family, method):
     elif method.lora_rank:
         # Module.to cannot swap fake tensors. The adapters are made in fp32, which is where they end anyway.
         with mock.patch.object(torch.nn.Module, "_apply", lambda module, *_: module):
-            loading._add_lora(model, mock.Mock(family=family), method.lora_rank)
+            loading.add_lora(model, mock.Mock(family=family), method.lora_rank)
     # These two trials compare values, which fake tensors lack. Every traced architecture passes them.
-    with mock.patch.object(Network, "find_head"), mock.patch.object(Network, "_try_packing"):
+    with mock.patch.object(Network, "_find_head"), mock.patch.object(Network, "_try_packing"):
         network = Network(model, family, dtype, max_length=4)
     network._set_packing(True)
     if family != "classifier":
         network.head = head.Head(dtype, model.get_output_embeddings())
-    return network
+    return loading.Model(None, network, range(network.rows), None)  # of a tokenizer, only the size matters here
 
 
 def _examples(work):
@@ -86,24 +86,22 @@ def trace_peak(config, work: Workload, method: Method, tokens: int, *, recompute
     # T5 checks its labels' values while it shifts them.
     unshifted = mock.patch("retorta_ml.models.batch._decoder_inputs", lambda _model, targets: targets)
     with FakeTensorMode(allow_non_fake_inputs=True), unshifted:
-        network = _network(transformers.AutoConfig.for_model(**config), family, method)
-        models, teacher, distillation = [network.model.train()], None, None
+        model = _model(transformers.AutoConfig.for_model(**config), family, method)
+        network, task = model.network, Supervised(model, None)
         if teacher_config:
-            frozen = _network(transformers.AutoConfig.for_model(**teacher_config), family, None)
-            teacher, distillation = Teacher(frozen), Distillation("kl", 2.0, 0.5, work.shape.vocabulary)
-            teacher.cached_count = lambda _tokens: 0
-            models.append(frozen.model)
+            task = Distillation(model, _model(transformers.AutoConfig.for_model(**teacher_config), family, None), None)
+        models = [network.module.train(), *(frozen.module for frozen in task.frozen)]
         if recomputes:
-            network.model.activation_checkpointing_enable({"use_reentrant": False})
-        objective = Objective(network, MicroBatchLimit(tokens), teacher, distillation)
+            network.recompute_activations()
+        batcher = MicroBatcher(task, MicroBatchLimit(tokens))
         with LiveBytes() as live:
             for model in models:
                 for tensor in (*model.parameters(), *model.buffers()):
                     live.add(tensor)
-            trained = [parameter for parameter in network.model.parameters() if parameter.requires_grad]
+            trained = [parameter for parameter in network.module.parameters() if parameter.requires_grad]
             state = [torch.empty_like(parameter) for parameter in trained * 2]
             for parameter in trained:  # on the CPU, gradients outlive the step
                 parameter.grad = torch.zeros_like(parameter)
-            objective.backward(objective.prepare(_examples(work), range(work.batch_size)), torch.ones(()))
+            batcher.backward(batcher.share(_examples(work)), torch.ones(()))
             del state
     return live.peak

@@ -19,9 +19,9 @@ import time
 from pathlib import Path
 
 from launcher.api import Config, Data
-from retorta_ml.data.encoding import Encoder, load_tokenizer
 from retorta_ml.data.splits import survey
 from retorta_ml.data.token_cache import tokenize
+from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.models.locate import locate
 
 MODEL = "openai-community/gpt2"
@@ -30,7 +30,7 @@ MODEL = "openai-community/gpt2"
 def measure(side: str, file: str) -> None:
     import datasets
 
-    tokenizer, cache = load_tokenizer(locate(MODEL, "model", download=False), trust_remote_code=False), file + ".cache"
+    tokenizer, cache = locate(MODEL, "model", download=False).load_tokenizer(trust_remote_code=False), file + ".cache"
     started = time.process_time()
     if side == "retorta":
         for split in survey(Config(data=Data(train=file)), sample_size=2000):

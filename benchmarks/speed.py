@@ -20,10 +20,10 @@ import torch
 
 from benchmarks.contenders import Work
 from launcher.api import Data
-from retorta_ml.data.encoding import IGNORED, Encoded, Encoder, load_tokenizer
 from retorta_ml.data.reading import open_reader
+from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
 from retorta_ml.models.locate import ModelFiles, locate
-from retorta_ml.training.batches import indices_of_step, size_of
+from retorta_ml.training.schedule import indices_of_step
 
 CASES = {
     "distilgpt2": ("distilbert/distilgpt2", None),
@@ -68,7 +68,7 @@ def compare(case: str, work: Work, micro_batches: list[int]) -> None:
     for steps in turns:
         steps.close()
 
-    tokens = sum(size_of(example, files.family) for example in examples)
+    tokens = sum(example.size(files.family) for example in examples)
     seconds = {
         name: sum(step["seconds"] for step in result[WARM_UP_STEPS:])
         for name, result in zip(sides, results, strict=True)
@@ -112,7 +112,7 @@ def take_steps(work: Work, side: str, *settings: str) -> Iterator[dict[str, Any]
 
 def write_tokens(work: Work, files: ModelFiles) -> list[Encoded]:
     """Return the examples in the order of Retorta's steps, and write them for the peer in the form that it takes."""
-    encoder = Encoder(load_tokenizer(files, trust_remote_code=False), files.family, Data().max_length)
+    encoder = Encoder(files.load_tokenizer(trust_remote_code=False), files.family, Data().max_length)
     encoded = encoder.encode(list(open_reader(work.data, Data(), "data.train")))
     steps = (indices_of_step(step, len(encoded), work.batch_size, seed=0) for step in range(1, work.steps + 1))
     examples = [encoded[index] for indices in steps for index in indices]

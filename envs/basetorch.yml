@@ -10,9 +10,9 @@ dependencies:
   - pip:
       # The last torch whose default build is for CUDA 12. Later ones need driver 580, and Carbono may have 535.
       - torch==2.10.*
-      - bitsandbytes>=0.50
+      - bitsandbytes>=0.50,<0.51
       - chardet>=7.8,<8
-      - huggingface_hub>=2.8
+      - huggingface_hub>=2.8,<3
       - hydra-core>=1.3.8,<1.4
       - ijson>=3.4
       - jinja2>=3.1
@@ -20,7 +20,7 @@ dependencies:
       - nvidia-ml-py>=12.535
       - omegaconf>=2.3,<2.4
       - openpyxl>=3.1,<3.2
-      - peft>=0.22
+      - peft>=0.22,<0.23
       - psutil>=6
       - pyarrow>=20
       - pyyaml>=6

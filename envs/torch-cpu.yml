@@ -8,9 +8,9 @@ dependencies:
   - pytorch-cpu>=2.10,<2.14
   - pip
   - pip:
-      - bitsandbytes>=0.50
+      - bitsandbytes>=0.50,<0.51
       - chardet>=7.8,<8
-      - huggingface_hub>=2.8
+      - huggingface_hub>=2.8,<3
       - hydra-core>=1.3.8,<1.4
       - ijson>=3.4
       - jinja2>=3.1
@@ -18,7 +18,7 @@ dependencies:
       - nvidia-ml-py>=12.535
       - omegaconf>=2.3,<2.4
       - openpyxl>=3.1,<3.2
-      - peft>=0.22
+      - peft>=0.22,<0.23
       - psutil>=6
       - pyarrow>=20
       - pyyaml>=6

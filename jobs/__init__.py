@@ -1,1 +1,1 @@
-"""The built-in jobs: a module for each, over packages for data, models, tokenizer, memory and training."""
+"""The built-in jobs: a recipe for each, written against `launcher.api` and `retorta_ml.api` as a user's job is."""

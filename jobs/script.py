@@ -4,12 +4,10 @@ python -m launcher job=script -- python train.py --lr 1e-4
 """
 
 import dataclasses
-from pathlib import Path
 from typing import ClassVar
 
 from launcher.api import Job, JobSettings, Preflight, parse_mib, setting
-from retorta_ml.stages.program.command import check_command, check_keys, fill_in, pin_data, with_frozen_paths
-from retorta_ml.stages.program.folder import survey
+from retorta_ml import api as ml
 
 
 @dataclasses.dataclass
@@ -27,24 +25,10 @@ class Settings(JobSettings):
 
 
 def check(preflight: Preflight) -> None:
-    settings: Settings = preflight.settings
-    check_keys(preflight.config, declared=[field.name for field in dataclasses.fields(Settings)])
-    pin_data(preflight)
-    if preflight.is_frozen:
-        return
-    check_command(preflight.config)
-    limit, runs_dir = parse_mib(settings.max_code) * 2**20, Path(preflight.config.runs_dir)
-    folder = preflight.once(survey, Path.cwd(), settings.command, settings.include, settings.exclude, runs_dir, limit)
-    preflight.copies, preflight.links = folder.copies, folder.links
-    preflight.config.job["command"] = with_frozen_paths(settings.command, folder, runs_dir)
-    preflight.notes.append(
-        f"The program starts in its run's work/, with copies of {len(folder.copies)} file(s) of code "
-        f"and links to the rest of {folder.root}."
-    )
-    preflight.notes += folder.warnings
+    settings, own_keys = preflight.settings, [field.name for field in dataclasses.fields(Settings)]
+    most = parse_mib(settings.max_code) * 2**20
+    ml.check_program(preflight, own_keys, include=settings.include, exclude=settings.exclude, max_code_bytes=most)
 
 
 def run(job: Job) -> None:
-    from retorta_ml.stages.program.process import run_program
-
-    run_program(job, fill_in(job.settings.command, job.config, job.path))
+    ml.run_program(job, job.settings.command, job.settings.stop_signal)

@@ -68,6 +68,8 @@ class JobCode:
             sys.modules["jobs"] = package = importlib.util.module_from_spec(spec)
             if spec.origin and spec.loader:
                 spec.loader.exec_module(package)
+            else:  # it is None, at which `inspect` fails if an earlier `jobs` had a file
+                del package.__file__
         return importlib.import_module(f"jobs.{self.name}")
 
     def load_for_submission(self) -> ModuleType | None:

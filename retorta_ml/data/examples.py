@@ -4,6 +4,10 @@ import dataclasses
 from typing import Literal, TypedDict
 
 Shape = Literal["prompt", "text", "label", "messages"]
+Family = Literal["causal", "seq2seq", "classifier"]
+
+SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"), "classifier": ("label",)}
+"""The examples that each family of models learns from."""
 
 
 class Message(TypedDict):

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.api import whole_folder
-from retorta_ml.data.encoding import IGNORED, Encoded, Encoder
 from retorta_ml.data.examples import Example
 from retorta_ml.data.splits import Split
+from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
 
 _LAYOUT_VERSION = 1
 _FILES = ("inputs", "targets", "ends", "dropped")
@@ -31,6 +31,12 @@ class Counts:
     input_tokens: int = 0
     target_tokens: int = 0
     longest: int = 0
+
+    def describe(self, max_length: int) -> str:
+        return (
+            f"{self.examples:,} examples, {self.input_tokens:,} tokens read, {self.target_tokens:,} predicted; "
+            f"at max_length={max_length}, {self.truncated:,} truncated and {self.dropped:,} dropped"
+        )
 
 
 class Tokens:
@@ -48,7 +54,9 @@ class Tokens:
 
     def __getitem__(self, index: int) -> Encoded:
         (input_start, target_start), (input_end, target_end) = self._ends[index], self._ends[index + 1]
-        return Encoded(self._inputs[input_start:input_end], self._targets[target_start:target_end])
+        example = Encoded(self._inputs[input_start:input_end], self._targets[target_start:target_end])
+        example.address = self.key, index
+        return example
 
 
 def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from retorta_ml.distributed import ranks
-from retorta_ml.distributed.sharding import is_sharded
+from retorta_ml.distributed.shards import is_sharded
 
 
 class Replicas:

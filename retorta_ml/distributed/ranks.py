@@ -4,6 +4,7 @@ Every rank must call the same functions in the same order. Decisions travel over
 agreeing never waits for a GPU. Tensors travel over the default group, which is NCCL's between GPUs.
 """
 
+import heapq
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -43,6 +44,19 @@ def count() -> int:
 
 def own() -> int:
     return 0 if _host_group is None else dist.get_rank()
+
+
+def deal(sizes: Sequence[int], hands: int) -> list[list[int]]:
+    """Indices into `sizes` for each of so many ranks, whose totals differ by no more than one example's size."""
+    if hands == 1:
+        return [list(range(len(sizes)))]
+    dealt: list[list[int]] = [[] for _ in range(hands)]
+    loads = [(0, hand) for hand in range(hands)]
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        load, hand = loads[0]
+        dealt[hand].append(index)
+        heapq.heapreplace(loads, (load + sizes[index], hand))
+    return dealt
 
 
 def gather(value: T) -> list[T]:
@@ -125,7 +139,8 @@ def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object
         flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
         collective(flat)
         pieces = flat.split([tensor.numel() for tensor in bucket])
-        torch._foreach_copy_(bucket, [piece.view(tensor.shape) for piece, tensor in zip(pieces, bucket, strict=True)])
+        for tensor, piece in zip(bucket, pieces, strict=True):
+            tensor.copy_(piece.view(tensor.shape))
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -2,6 +2,7 @@
 
 import gc
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from launcher.api import Job, JobError
-from retorta_ml.data.encoding import Encoder, load_tokenizer
+from launcher.api import JobError
+from retorta_ml.context import Reporter
+from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.export.origin import Origin
-from retorta_ml.memory.tuning import use_allocation
-from retorta_ml.models.loading import load_frozen
+from retorta_ml.generation import stop_at_end_of_turn
+from retorta_ml.models.loading import Model
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.precision import DTYPES
-from retorta_ml.training.samples import stop_at_end_of_turn
 
 _PROBE_TEXT = "Não há pão sem fermento. What comes after 1, 2 and 3?"
 _PROBES, _PROBE_TOKENS = 3, 48
@@ -25,36 +26,42 @@ _PROBES, _PROBE_TOKENS = 3, 48
 _EXACT_LIMIT, _ROUNDED_LIMIT = 1e-3, 0.3
 
 
-def convert(job: Job, files: ModelFiles, origin: Origin, folder: Path) -> str:
+def convert(
+    load: Callable[[ModelFiles, torch.dtype, str], Model],
+    files: ModelFiles,
+    tokenizer: Any,
+    origin: Origin,
+    precision: str,
+    folder: Path,
+    reporter: Reporter,
+) -> str:
     """Save the model in `folder`, and return a sentence on how near it is to the trained one."""
-    use_allocation(job)
     warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft says that it mends this
     # An adapter has learned to suit its base as that was in training: rounded to 16 bits, or quantized.
     dtype = DTYPES[origin.precision if files.base else "fp32"]
-    quantize = (files.base and origin.setting("train.quantize")) or "none"
-    loaded = load_frozen(job, files.base or files, dtype, quantize, event="model")
-    is_exact = dtype == torch.float32 and not loaded.is_quantized and job.settings.precision in ("auto", "fp32")
-    loaded.tokenizer = tokenizer = load_tokenizer(files, trust_remote_code=job.settings.trust_remote_code)
+    network = load(files.base or files, dtype, (files.base and origin.setting("train.quantize")) or "none").network
+    is_quantized = getattr(network.module, "is_quantized", False)
+    is_exact = dtype == torch.float32 and not is_quantized and precision in ("auto", "fp32")
     tokenizer.save_pretrained(folder)
     texts = [f"{event.get('prompt')}\n{event.get('expected')}" for event in origin.all("sample")[-_PROBES:]]
     probes = [tokenizer(text)["input_ids"][:_PROBE_TOKENS] for text in (*texts, _PROBE_TEXT)]
-    with loaded.network.unpacked():
-        model = loaded.network.model
+    with network.unpacked():
+        model = network.module
         adapted = _with_adapter(model, files) if files.base else None
-        with loaded.network.autocast():
+        with network.autocast():
             expected = _logits(model, probes)
         _to_plain_fp32(adapted.unload() if adapted else model)
         if files.base:
             _with_adapter(model, files).merge_and_unload()
             # An adapter has no generation config, and its base may not know the template's end of turn.
-            stop_at_end_of_turn(loaded, Encoder(tokenizer, files.family, _PROBE_TOKENS))
-        model.to(DTYPES.get(job.settings.precision, torch.float32)).save_pretrained(folder)
+            stop_at_end_of_turn(network, Encoder(tokenizer, files.family, _PROBE_TOKENS))
+        model.to(DTYPES.get(precision, torch.float32)).save_pretrained(folder)
 
     kind = type(model)
-    del loaded, model, adapted
+    del network, model, adapted
     gc.collect()
     found = _logits(kind.from_pretrained(folder, dtype=torch.float32), probes)
-    return _judge(job, expected, found, _EXACT_LIMIT if is_exact else _ROUNDED_LIMIT)
+    return _judge(expected, found, _EXACT_LIMIT if is_exact else _ROUNDED_LIMIT, reporter)
 
 
 def _with_adapter(model: Any, files: ModelFiles) -> Any:
@@ -91,12 +98,12 @@ def _logits(model: Any, probes: list[list[int]]) -> Tensor:
     return every - every.mean(-1, keepdim=True)  # a shift changes no answer
 
 
-def _judge(job: Job, expected: Tensor, found: Tensor, limit: float) -> str:
+def _judge(expected: Tensor, found: Tensor, limit: float, reporter: Reporter) -> str:
     difference = float((found - expected).norm() / expected.norm().clamp(min=1e-2))
     same = int((found.argmax(-1) == expected.argmax(-1)).sum())
     summary = f"its logits differ by {difference:.1e} of their spread, and {same} of {len(found)} predictions agree"
     if not difference <= limit:
         raise JobError(f"The export does not answer as the trained model does ({summary}): use the run's model/.")
-    job.event("export_check", summary, difference=difference, same=same, predictions=len(found))
-    job.report(logit_difference=difference)
+    reporter.event("export_check", summary, difference=difference, same=same, predictions=len(found))
+    reporter.report(logit_difference=difference)
     return f"Checked against the trained model on a few texts: {summary}."

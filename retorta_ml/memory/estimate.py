@@ -7,14 +7,14 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
+from launcher.api import Train
 from retorta_ml.memory.activations import Pass
 from retorta_ml.memory.shapes import Shape
+from retorta_ml.models.chunks import chunk_logits, padded_vocabulary
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**26}
 STATE_BYTES = {"adamw": 8, "adam": 8, "sgd": 4, "adamw_8bit": 2.03, "adam_8bit": 2.03, "sgd_8bit": 1.02}
 _QUANTIZED_BYTES = {"8bit": 1.0, "4bit": 0.5 + 4 / 64}  # with a scale for each block of 64
-# For each logit, the fp32 tensors that an eager loss and its gradient hold at once.
-_LOSS_BYTES = {"labels": 12, "kl": 29, "reverse_kl": 29, "jsd": 37, "mse": 20}
+_LABEL_LOSS_BYTES = 12  # for each logit, the fp32 tensors that an eager cross entropy and its gradient hold at once
 _WORKSPACE_BYTES = {"cpu": 0, "cuda": 18 * 2**20}  # cuBLAS's, for the forward and the backward thread
 _LARGEST_HEAP_BLOCK = 2**25  # glibc maps larger ones, and gives them back whole
 
@@ -24,6 +24,25 @@ class Method:
     lora_rank: int = 0
     quantize: str = "none"
     optimizer: str = "adamw"
+
+    @classmethod
+    def of(cls, train: Train) -> "Method":
+        return cls(train.lora_rank or 0, train.quantize, train.optimizer)
+
+    @property
+    def can_shard(self) -> bool:
+        """Values that are packed in blocks cannot be cut by rows."""
+        return self.quantize == "none" and not self.optimizer.endswith("_8bit")
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """A second model, which is not trained, and whose logits the loss reads too."""
+
+    shape: Shape
+    quantize: str
+    loss_bytes: int
+    """For each logit, the fp32 tensors that the eager loss and its gradient hold at once."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +64,7 @@ class Workload:
     value_bytes: int
     """Of the type that arithmetic is done in."""
     new_tokens: int = 0
-    teacher: Shape | None = None
-    teacher_quantize: str = "none"
-    loss: str = "kl"
-    """A teacher's."""
+    frozen: Frozen | None = None
     ranks: int = 1
     shards: int = 1
     """The ranks that the weights are divided among."""
@@ -76,7 +92,7 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
     sharded = in_layers + shape.tables * table * is_full
     held = trained - sharded * (1 - 1 / work.shards)
     weights = 4 * held + (0 if is_full else frozen_bytes(shape, value, method.quantize, work.shards))
-    teacher = frozen_bytes(work.teacher, value, work.teacher_quantize, work.shards) if work.teacher else 0
+    frozen = frozen_bytes(work.frozen.shape, value, work.frozen.quantize, work.shards) if work.frozen else 0
     embeddings = (table / work.shards + shape.positions * shape.hidden) if is_full else trained - in_layers
     gradients, state = 4 * held, state_bytes(method.optimizer, held, embeddings)
     fetched = _fetched(work, in_layers) if work.shards > 1 else 0
@@ -115,10 +131,10 @@ def step_memory(work: Workload, method: Method, tokens: int, *, recomputes: bool
         "optimizer": state,
         "activations": kept + rebuilt,
         "logits": logits,
-        "teacher": teacher,
+        "frozen": frozen,
         "fetched": fetched,
     }
-    peak = weights + state + teacher + fetched + max(moments) + _WORKSPACE_BYTES[work.device]
+    peak = weights + state + frozen + fetched + max(moments) + _WORKSPACE_BYTES[work.device]
     return StepMemory({name: int(size) for name, size in parts.items()}, int(peak))
 
 
@@ -150,26 +166,15 @@ def whole_table_bytes(parameters: int, value_bytes: int) -> int:
     return 2 * parameters * value_bytes
 
 
-def chunk_logits(device: str, *, is_fused: bool) -> int:
-    """A fused loss keeps so much less of a logit that it can take more. Each chunk rewrites the head's gradient."""
-    return CHUNK_LOGITS[device] * (3 if is_fused else 1)
-
-
-def padded_vocabulary(vocabulary: int, device: str, value_bytes: int) -> int:
-    """cuBLAS has its fast 16-bit kernels only for multiples of 8, and the fastest for those of 64."""
-    return -(-vocabulary // 64) * 64 if device == "cuda" and value_bytes == 2 and vocabulary % 8 else vocabulary
-
-
 def logits_bytes(
-    targets: int, vocabulary: int, device: str, value_bytes: int, *, loss: str, is_fused: bool = False
+    targets: int, vocabulary: int, device: str, value_bytes: int, loss_bytes: int | None, *, is_fused: bool = False
 ) -> float:
-    """One chunk, with what its loss keeps and the gradients of both. `loss` is a teacher's, or `labels`."""
+    """One chunk, with what its loss keeps and the gradients of both. `loss_bytes` is given with a frozen model."""
     chunks = math.ceil(targets * vocabulary / chunk_logits(device, is_fused=is_fused))
-    has_teacher = loss != "labels"
     if is_fused:  # the projections and one gradient
-        each = value_bytes * (2 + has_teacher)
-    else:  # in fp32, a teacher's projection is its logits
-        each = _LOSS_BYTES[loss] + value_bytes * (2 if has_teacher and value_bytes == 2 else 1)
+        each = value_bytes * (3 if loss_bytes else 2)
+    else:  # in fp32, a frozen model's projection is its logits
+        each = (loss_bytes or _LABEL_LOSS_BYTES) + value_bytes * (2 if loss_bytes and value_bytes == 2 else 1)
     return targets * vocabulary / max(chunks, 1) * each
 
 
@@ -189,10 +194,10 @@ def _adapter_parameters(shape: Shape, method: Method) -> int:
 
 
 def _fetched(work: Workload, trained_in_layers: int) -> int:
-    """The teacher's layers and the student's are never whole at the same time."""
+    """The two models' layers are never whole at the same time."""
     models = [(work.shape, trained_in_layers)]
-    if work.teacher and work.teacher_quantize == "none":
-        models.append((work.teacher, 0))
+    if work.frozen and work.frozen.quantize == "none":
+        models.append((work.frozen.shape, 0))
     return max(
         whole_layer_bytes(shape.layer_parameters, trained, work.value_bytes) // (shape.layers + shape.decoder_layers)
         for shape, trained in models
@@ -207,7 +212,7 @@ def _casts(work: Workload, method: Method) -> int:
 
 
 def _head(work: Workload, method: Method, tokens: int) -> tuple[float, float]:
-    """The output layer's work: its weights in 16 bits, the features' gradient, a teacher's features, and logits.
+    """The output layer's work: its weights in 16 bits, the features' gradient, a frozen model's features, and logits.
 
     Also how much of that is gone for good when the layer's own gradient is made, which is so only with one chunk.
     """
@@ -221,10 +226,11 @@ def _head(work: Workload, method: Method, tokens: int) -> tuple[float, float]:
 
     is_cast = value == 2 and not method.lora_rank and work.shards == 1
     size = copy(shape, vocabulary, is_cast=is_cast) + targets * _pass(work, method).features
-    if teacher := work.teacher:
-        size += copy(teacher, teacher.vocabulary, is_cast=False) + targets * teacher.hidden * value
-    loss = work.loss if teacher else "labels"
-    logits = logits_bytes(targets, vocabulary, work.device, value, loss=loss, is_fused=work.is_compiled)
+    if frozen := work.frozen:
+        size += copy(frozen.shape, frozen.shape.vocabulary, is_cast=False) + targets * frozen.shape.hidden * value
+    logits = logits_bytes(
+        targets, vocabulary, work.device, value, frozen.loss_bytes if frozen else None, is_fused=work.is_compiled
+    )
     is_one_chunk = targets * vocabulary <= chunk_logits(work.device, is_fused=work.is_compiled)
     return size + logits, is_one_chunk * (logits - value * targets * vocabulary)
 

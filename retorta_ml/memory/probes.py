@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from launcher.api import is_out_of_gpu_memory
-from retorta_ml.distributed.sharding import own_part
+from retorta_ml.distributed.shards import own_part
+from retorta_ml.models.batch import Batch
+from retorta_ml.models.head import ChunkedLoss, label_loss
 from retorta_ml.models.layers import layer_stacks
 from retorta_ml.models.network import Network
-from retorta_ml.training.batches import MicroBatchLimit, size_of
-from retorta_ml.training.objective import MicroBatch, Objective
 
 # A GPU's attention pads what it keeps to multiples of 32 tokens, which would bend the fit.
 _LENGTHS = {"cpu": (4, 12, 20), "cuda": (32, 64, 96)}
@@ -41,7 +41,7 @@ class Activations:
 
 def measure_activations(network: Network) -> Activations:
     """From three tiny forward passes: on the CPU, a probe that went over the limit would kill the job."""
-    model, lengths = network.model, _LENGTHS[network.device.type]
+    model, lengths = network.module, _LENGTHS[network.device.type]
     with _probing(network):
         sizes = [_saved_bytes(network, length) for length in lengths]
     per_pair, per_token, fixed = np.polyfit(lengths, sizes, 2).clip(min=0).tolist()
@@ -52,11 +52,16 @@ def measure_activations(network: Network) -> Activations:
 def rehearse(network: Network, tokens: int, longest: int) -> None:
     """Two micro-batches of the longest examples, since only the second finds all the gradients in place."""
     example = network.example(longest, seed=0)
-    count = max(tokens // size_of(example, network.family), 1)
     with _probing(network):
-        micro_batch = MicroBatch(network.collate([example] * count), None, tokens)
-        objective = Objective(network, MicroBatchLimit(tokens))
-        objective.backward([micro_batch, micro_batch], torch.ones((), device=network.device))
+        batch = network.collate([example] * max(tokens // example.size(network.family), 1))
+        for _ in range(2):
+            _forward_and_backward(network, batch)
+
+
+def _forward_and_backward(network: Network, batch: Batch) -> None:
+    loss = ChunkedLoss(network.head, network.features(batch), label_loss, lambda rows: (batch.targets[rows],))
+    _, gradient = loss.differentiate(torch.ones((), device=network.device) / len(batch.targets))
+    torch.autograd.backward(loss.features, gradient)
 
 
 def rehearse_on_gpu(network: Network, tokens: int, longest: int, ballast_bytes: int) -> float:
@@ -77,7 +82,7 @@ def rehearse_on_gpu(network: Network, tokens: int, longest: int, ballast_bytes: 
 
 @contextlib.contextmanager
 def _probing(network: Network) -> Iterator[None]:
-    model, was_training = network.model, network.model.training
+    model, was_training = network.module, network.module.training
     with torch.random.fork_rng([network.device] if network.device.type == "cuda" else []):
         try:
             model.train()
@@ -95,5 +100,5 @@ def _saved_bytes(network: Network, length: int) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)):
         network.features(network.collate([network.example(length, seed=0)]))
-    weights = {own_part(parameter).untyped_storage().data_ptr() for parameter in network.model.parameters()}
+    weights = {own_part(parameter).untyped_storage().data_ptr() for parameter in network.module.parameters()}
     return sum(storage.nbytes() for address, storage in saved.items() if address not in weights)

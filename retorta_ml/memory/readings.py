@@ -6,7 +6,7 @@ import gc
 import psutil
 import torch
 
-from launcher.api import Job, Memory
+from launcher.api import Memory
 from retorta_ml.memory.allocator import return_freed_memory
 
 
@@ -24,14 +24,13 @@ def gpu_memory(device: torch.device) -> Memory:
     return Memory(total, total - free - cached, "GPU")
 
 
-def host_memory(job: Job) -> Memory:
-    """With the weights that `from_pretrained` left mapped from their files.
+def with_mapped_weights(memory: Memory) -> Memory:
+    """Count the weights that `from_pretrained` left mapped from their files.
 
     Only Slurm's polling counts those, and only the pages that were read. Yet training makes trained weights
     private, and frozen ones must stay in memory or be read from the disk in every step.
     """
-    memory, process = job.memory(), psutil.Process()
-    mappings = process.memory_maps(grouped=False) if psutil.LINUX else []
+    mappings = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
     uncounted = sum(
         mapping.size - (mapping.rss if memory.source == "Slurm" else mapping.anonymous)
         for mapping in mappings

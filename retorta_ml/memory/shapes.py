@@ -1,11 +1,15 @@
-"""A model's dimensions, from its config alone."""
+"""A model's dimensions, from its config and the headers of its files."""
 
 import dataclasses
 import functools
+import json
+import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from retorta_ml.models.locate import Family
+from retorta_ml.data.examples import Family
+from retorta_ml.models.locate import ModelFiles
 
 _LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "granite", "phi3", "smollm3")
 _T5_LIKE = ("t5", "mt5")
@@ -136,3 +140,26 @@ def read_shape(config: Mapping[str, Any], family: Family, stored_parameters: int
     if shape.is_known:
         return shape
     return dataclasses.replace(shape, unexplained=max(stored_parameters - shape.parameters, 0))
+
+
+def shape_of(files: ModelFiles, dropout: float | None) -> Shape | None:
+    shape = read_shape(files.config, files.family)
+    if shape and not shape.is_known:
+        shape = read_shape(files.config, files.family, sum(map(_count_parameters, _weight_files(files))))
+    if shape and dropout is not None:
+        return dataclasses.replace(shape, drops=dropout > 0, drops_attention=dropout > 0)
+    return shape
+
+
+def _weight_files(files: ModelFiles) -> list[Path]:
+    return _weight_files(files.base) if files.base else list(files.folder.glob("model*.safetensors"))
+
+
+def _count_parameters(path: Path) -> int:
+    """From the header of a safetensors file. A damaged one counts as none: loading it will say what is wrong."""
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 2**26)))
+        return sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return 0

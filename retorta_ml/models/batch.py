@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from retorta_ml.data.encoding import IGNORED, Encoded
-from retorta_ml.models.locate import Family
+from retorta_ml.data.examples import Family
+from retorta_ml.data.tokenizing import IGNORED, Encoded
 from retorta_ml.models.packing import Packing, make_spans
 
 
@@ -20,6 +20,7 @@ class Batch:
     positions: Tensor
     """Which of the model's outputs, flattened, have a target."""
     targets: Tensor
+    examples: Sequence[Encoded]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,7 @@ def collate(examples: Sequence[Encoded], model: Any, family: Family, packed: Pac
 
     targets = join([example.targets for example in examples], IGNORED).reshape(-1)
     positions = np.flatnonzero(targets != IGNORED)
-    return Batch(arguments, tensor(positions), tensor(targets[positions]))
+    return Batch(arguments, tensor(positions), tensor(targets[positions]), examples)
 
 
 def _decoder_inputs(model: Any, targets: NDArray[Any]) -> NDArray[Any]:

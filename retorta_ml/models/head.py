@@ -13,11 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from retorta_ml.memory.estimate import chunk_logits, padded_vocabulary
+from retorta_ml.models.chunks import chunk_logits, padded_vocabulary
 from retorta_ml.models.compiler import compiled
 
 Loss = Callable[..., Tensor]
-"""From a chunk's logits and further tensors, the sum of its losses. It may be compiled, so it only computes."""
+"""From a chunk's logits and further tensors, its losses or their sum. It may be compiled, so it only computes."""
+
+
+def label_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,31 +56,7 @@ class Head:
         rows = math.ceil(len(features) / count)
         return (slice(start, start + rows) for start in range(0, len(features), rows))
 
-    def backward(
-        self,
-        features: Tensor,
-        loss: Loss,
-        arguments_for: Callable[[slice], tuple[Tensor, ...]],
-        factor: Tensor,
-        *,
-        compiles: bool = False,
-    ) -> tuple[Tensor, Tensor]:
-        """Sum `loss(logits, *arguments_for(rows))` over the chunks, and differentiate `factor` times that.
-
-        The layer's own gradient is added to. Return the sum, and the gradient of the features.
-        """
-        project, features, is_fused = self.projection(), features.detach(), compiles and self.layer is not None
-        differentiate = compiled(_differentiate_as_one_graph, fullgraph=True) if is_fused else _differentiate
-        feature_grad, sums = torch.empty_like(features), []
-        for rows in self.chunks(features, is_fused=is_fused):
-            grad, chunk_sum = differentiate(self, loss, factor, project(features[rows]), *arguments_for(rows))
-            sums.append(chunk_sum)
-            feature_grad[rows] = grad if project.weight is None else grad @ project.weight
-            self._accumulate(grad, features[rows])
-            del grad
-        return torch.stack(sums).sum(), feature_grad
-
-    def _accumulate(self, logit_grad: Tensor, features: Tensor) -> None:
+    def add_to_gradient(self, logit_grad: Tensor, features: Tensor) -> None:
         """In place: autograd would allocate a gradient the size of the embeddings for every chunk."""
         if self.layer is None:
             return
@@ -91,6 +71,30 @@ class Head:
         if bias is not None and bias.requires_grad:
             summed = logit_grad.sum(0, dtype=bias.dtype)[:count]
             bias.grad = summed if bias.grad is None else bias.grad.add_(summed)
+
+
+@dataclasses.dataclass(frozen=True)
+class ChunkedLoss:
+    """The sum of `loss(logits, *arguments_for(rows))` over the chunks, which is computed as it is differentiated."""
+
+    head: Head
+    features: Tensor
+    loss: Loss
+    arguments_for: Callable[[slice], tuple[Tensor, ...]]
+
+    def differentiate(self, factor: Tensor, *, compiles: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the sum, and the features' gradient of `factor` times it. The head's own gradient is added to."""
+        head, features = self.head, self.features.detach()
+        project, is_fused = head.projection(), compiles and head.layer is not None
+        differentiate = compiled(_differentiate_as_one_graph, fullgraph=True) if is_fused else _differentiate
+        feature_grad, sums = torch.empty_like(features), []
+        for rows in head.chunks(features, is_fused=is_fused):
+            grad, chunk_sum = differentiate(head, self.loss, factor, project(features[rows]), *self.arguments_for(rows))
+            sums.append(chunk_sum)
+            feature_grad[rows] = grad if project.weight is None else grad @ project.weight
+            head.add_to_gradient(grad, features[rows])
+            del grad
+        return torch.stack(sums).sum(), feature_grad
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +128,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, *, overwrites: bool
 
 
 def _scaled_loss(head: Head, loss: Loss, factor: Tensor, raw: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor]:
-    value = loss(head.finish(raw), *arguments)
+    value = loss(head.finish(raw), *arguments).sum()
     return value * factor, value.detach()
 
 

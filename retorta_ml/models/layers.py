@@ -20,7 +20,7 @@ def layer_stacks(model: nn.Module) -> list[nn.ModuleList]:
 def keep_layers(model: PreTrainedModel, count: int) -> None:
     """Keep `count` evenly spaced layers of each stack, the first among them: T5's holds its position bias."""
     if not (stacks := layer_stacks(model)) or count > min(map(len, stacks)):
-        raise JobError(f"Cannot keep {count} layers of this model: name a smaller one with job.student=.")
+        raise JobError(f"Cannot keep {count} layers of this model: name a smaller model in place of cutting one.")
     for stack in stacks:
         kept = np.linspace(0, len(stack) - 1, count).round().astype(int).tolist()
         for index in reversed(range(len(stack))):

@@ -6,15 +6,11 @@ import hashlib
 import importlib.util
 import json
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from launcher.api import MissingInput, RequestError
 from retorta_ml.data.digests import sampled_digest
-
-Family = Literal["causal", "seq2seq", "classifier"]
-
-SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"), "classifier": ("label",)}
-"""The examples that each family learns from."""
+from retorta_ml.data.examples import Family
 
 _CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".py")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
@@ -100,6 +96,14 @@ class ModelFiles:
     @property
     def tokenizer_folder(self) -> Path:
         return self.base.tokenizer_folder if self.base and not _has_tokenizer(self.folder) else self.folder
+
+    def load_tokenizer(self, *, trust_remote_code: bool) -> Any:
+        from transformers import AutoTokenizer  # seconds to import
+
+        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust_remote_code)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise RequestError(f"{self.name} has no tokenizer.json, and none can be made: choose another model.")
+        return tokenizer
 
 
 def locate(name: str, key: str, *, download: bool = True, pin: str | None = None) -> ModelFiles:

@@ -1,41 +1,38 @@
 """One way to run any family of model: examples in, and a row of features out for each target."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
-from retorta_ml.data.encoding import Encoded
+from retorta_ml.data.examples import Family
+from retorta_ml.data.tokenizing import Encoded
+from retorta_ml.distributed.shards import editing, is_sharded
 from retorta_ml.models.attention import PACKED_ATTENTION, has_flash_attention
 from retorta_ml.models.batch import Batch, PackingStyle, collate
-from retorta_ml.models.compiler import compiled
 from retorta_ml.models.head import Head, find_head
 from retorta_ml.models.layers import fuse_activations, layer_stacks
 from retorta_ml.models.linear import multiply_into_fp32
-from retorta_ml.models.locate import Family
 from retorta_ml.models.lookup import add_gradients_in_place
 from retorta_ml.models.packing import add_packing_hooks
+from retorta_ml.models.trainable import Trainable
 
 
-class Network:
+class Network(Trainable):
     """A transformers model with the shortcuts that it proves to allow: packing, and a head applied apart."""
 
     def __init__(self, model: Any, family: Family, dtype: torch.dtype, max_length: int) -> None:
-        self.model, self.family, self.dtype = model.eval(), family, dtype
-        self.device: torch.device = model.device
-        self.head, self.packs = Head(dtype), False
-        self.is_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        super().__init__(model.eval(), dtype)
+        self.family, self.head, self.packs = family, Head(dtype), False
+        self.is_sharded = any(map(is_sharded, model.parameters()))
         self.wait_for_turn: Callable[[], None] = lambda: None
         """Called before each pass. A sharded network needs all ranks for one."""
         self.with_tables: Callable[[Callable[[], Tensor]], Tensor] = lambda run_pass: run_pass()
         """Runs each pass. Sharded embeddings are fetched for it, and stay until its backward pass ends."""
-        self._layers: list[Any] = [layer for stack in layer_stacks(model) for layer in stack]
+        self._layers = [layer for stack in layer_stacks(model) for layer in stack]
         self._own_attention = model.config._attn_implementation
         fuse_activations(model)
         for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
@@ -46,18 +43,57 @@ class Network:
         has_bias = add_packing_hooks(model, is_classifier=family == "classifier")
         flash_dtype = dtype if has_flash_attention(self.device, dtype) else None
         self._style = PackingStyle(flash_dtype, with_grid=has_bias and self.device.type == "cuda")
-        self.find_head()
+        self._find_head()
         if not _has_window_below(model.config.get_text_config(), max_length):
             self._try_packing()
 
+    def size(self) -> int:
+        """Parameters, less any adapter's."""
+        added = sum(p.numel() for n, p in self.module.named_parameters() if "lora_" in n or "original_module" in n)
+        return int(self.module.num_parameters() - added)
+
+    def buffers(self) -> dict[str, Tensor]:
+        return {}
+
     def tables(self) -> list[torch.nn.Parameter]:
         """Input embeddings, and the output layer's weight and bias unless they are tied or absent."""
-        layers = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        layers = self.module.get_input_embeddings(), self.module.get_output_embeddings()
         found = (getattr(layer, name, None) for layer in layers for name in ("weight", "bias"))
         return list({id(table): table for table in found if table is not None}.values())
 
+    @property
+    def rows(self) -> int:
+        """Of the tables, which may have more than the tokenizer has tokens."""
+        return len(self.module.get_input_embeddings().weight)
+
+    @property
+    def logits_width(self) -> int:
+        config = self.module.config
+        return int(config.num_labels if self.family == "classifier" else config.get_text_config().vocab_size)
+
+    def resize(self, rows: int) -> None:
+        if rows != self.rows:
+            self.module.resize_token_embeddings(rows, mean_resizing=False)
+            self._find_head()
+
+    @torch.no_grad()
+    def reserve_rows(self, used: int, rows: int) -> None:
+        """Have at least `rows`. The new ones are the average of those in use, so the model all but ignores them."""
+        if (before := self.rows) < rows:
+            self.resize(rows)
+            for table in self.tables():
+                table[before:] = table[:used].mean(0)
+
+    @torch.no_grad()
+    def add_tokens(self, first: int, parts: list[list[int]]) -> None:
+        """From the id `first` on. Each starts as the mean of the older tokens that it is made of."""
+        self.reserve_rows(first, first + len(parts))
+        for table in self.tables() if parts else ():
+            with editing(table) as whole:
+                whole[first : first + len(parts)] = torch.stack([whole[run].float().mean(0) for run in parts])
+
     def collate(self, examples: Sequence[Encoded]) -> Batch:
-        return collate(examples, self.model, self.family, self._style if self.packs else None)
+        return collate(examples, self.module, self.family, self._style if self.packs else None)
 
     def features(self, batch: Batch) -> Tensor:
         """What `head` turns into logits."""
@@ -87,8 +123,7 @@ class Network:
         return outputs.flatten(0, -2).index_select(0, batch.positions)
 
     @torch.no_grad()
-    def find_head(self) -> None:
-        """Call again after replacing the model's output layer."""
+    def _find_head(self) -> None:
         if self.family != "classifier":
             batch = self.collate([self.example(4, seed=0)])
 
@@ -96,40 +131,21 @@ class Network:
                 self.wait_for_turn()
                 return self._call(batch)
 
-            self.head = find_head(self.model, self.dtype, run_model)
+            self.head = find_head(self.module, self.dtype, run_model)
 
-    def recompute_activations(self) -> None:
-        if not self.model.is_activation_checkpointing:
-            self.model.activation_checkpointing_enable({"use_reentrant": False})
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.module.is_activation_checkpointing)
+
+    def recompute_activations(self) -> bool:
+        if self.module.supports_gradient_checkpointing and not self.recomputes:
+            self.module.activation_checkpointing_enable({"use_reentrant": False})
+        return self.recomputes
 
     def example(self, length: int, seed: int) -> Encoded:
         """Random tokens, all of them targets, for probes."""
-        vocabulary = self.model.get_input_embeddings().weight.shape[0]
-        tokens = np.random.default_rng(seed).integers(vocabulary // 2, vocabulary, length + 1, dtype=np.int32)
+        tokens = np.random.default_rng(seed).integers(self.rows // 2, self.rows, length + 1, dtype=np.int32)
         return Encoded(tokens[:-1], np.zeros(1, np.int32) if self.family == "classifier" else tokens[1:])
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        is_16_bit = self.dtype.itemsize == 2
-        return torch.autocast(self.device.type, self.dtype if is_16_bit else None, enabled=is_16_bit)
-
-    @contextmanager
-    def compiled(self) -> Iterator[None]:
-        """Only a layer's `forward`, so that its hooks, which are FSDP's among others, stay outside the graph.
-
-        So does gradient checkpointing. Inside, it would be only a hint, and the compiler may keep everything.
-        """
-        recomputing = [layer for layer in self._layers if layer.gradient_checkpointing]
-        for layer in self._layers:
-            layer.forward = functools.partial(compiled(type(layer).forward), layer)
-        for layer in recomputing:
-            layer.forward, layer.gradient_checkpointing = functools.partial(_checkpoint, layer.forward), False
-        try:
-            yield
-        finally:
-            for layer in self._layers:
-                del layer.forward
-            for layer in recomputing:
-                layer.gradient_checkpointing = True
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -143,13 +159,13 @@ class Network:
 
     def _call(self, batch: Batch) -> Tensor:
         with self.autocast():
-            logits: Tensor = self.model(**batch.arguments).logits
+            logits: Tensor = self.module(**batch.arguments).logits
         return logits
 
     def _set_packing(self, packs: bool) -> None:
         if packs != self.packs:
             self.packs = packs
-            for module in self.model.modules():  # T5's two stacks each have a copy of the config
+            for module in self.module.modules():  # T5's two stacks each have a copy of the config
                 if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
                     config._attn_implementation = PACKED_ATTENTION if packs else self._own_attention  # type: ignore[union-attr]
 
@@ -168,10 +184,6 @@ class Network:
         except Exception:  # each model that cannot take a packed row fails in its own way
             is_sound = False
         self._set_packing(bool(is_sound))
-
-
-def _checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
 
 
 def _has_window_below(config: Any, max_length: int) -> bool:

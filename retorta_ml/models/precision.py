@@ -2,10 +2,6 @@
 
 import torch
 
-from launcher.api import Job, JobError
-from retorta_ml.distributed import ranks
-from retorta_ml.models.locate import ModelFiles
-
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -18,23 +14,3 @@ def choose_precision(capability: tuple[int, int] | None, *, overflows: bool) -> 
     if overflows:
         return "fp32", "this GPU lacks bf16, and T5 overflows fp16"
     return ("fp16", "this GPU lacks bf16") if capability >= (7, 0) else ("fp32", "this GPU has no tensor cores")
-
-
-def lossless_precision(job: Job, files: ModelFiles) -> torch.dtype:
-    """For a job that must save the weights as they were. Only a GPU needs, and is quick with, 16 bits."""
-    stored = getattr(torch, files.config.get("dtype") or files.config.get("torch_dtype") or "float32")
-    return stored if job.device != "cpu" and not files.base else torch.float32
-
-
-def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
-    """Chosen by the first attempt and kept by the others, since it changes the result. The oldest GPU decides."""
-    is_cuda = job.device.startswith("cuda")
-    capability = min(ranks.gather(torch.cuda.get_device_capability(job.device))) if is_cuda else None
-    name = job.config.train.precision
-    if name == "auto" and not (name := ranks.from_first(lambda: job.recall("precision"))):
-        name, reason = choose_precision(capability, overflows=any(m.overflows_fp16 for m in models))
-        job.remember("precision", name)
-        job.event("precision", f"{name}, as {reason}", precision=name, reason=reason)
-    if name == "bf16" and capability and capability < (8, 0):
-        raise JobError("This GPU lacks bf16: choose a newer one, or start a run with train.precision=fp16.")
-    return DTYPES[name]

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from launcher.api import JobError
+from retorta_ml.context import first_line
 
 # A checkpoint may lack these, and fresh weights would never be quantized as their layers expect.
 _CLASSIFIER_HEADS = [".*pooler", "pre_classifier", "classifier", "score"]
@@ -18,7 +19,7 @@ def bitsandbytes_error() -> str | None:
     try:
         import bitsandbytes  # noqa: F401
     except Exception as error:  # a missing library surfaces as many kinds of error
-        return str(error).strip().partition("\n")[0]
+        return first_line(error)
     return None
 
 

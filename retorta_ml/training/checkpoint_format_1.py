@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from retorta_ml.distributed import ranks
-from retorta_ml.distributed.sharding import is_sharded, own_part, own_rows
+from retorta_ml.distributed.shards import is_sharded, own_part, own_rows
 from retorta_ml.training.checkpoint_files import Stored, state_key, weight_key
 
 

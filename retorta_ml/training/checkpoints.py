@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from launcher.api import Job, JobError, remove_drafts
+from launcher.api import JobError, remove_drafts
+from retorta_ml.context import Allocation, Reporter
 from retorta_ml.distributed import ranks
-from retorta_ml.distributed.sharding import is_sharded, own_part, sharded_like
+from retorta_ml.distributed.shards import is_sharded, own_part, sharded_like
 from retorta_ml.memory.allocator import return_freed_memory
-from retorta_ml.models.loading import Model
-from retorta_ml.training.batches import deal
+from retorta_ml.models.trainable import Trainable
 from retorta_ml.training.checkpoint_files import Stored, open_checkpoint, state_key, weight_key, write_checkpoint
 from retorta_ml.training.checkpoint_format_1 import is_format_1, open_format_1
 from retorta_ml.training.optimizer import Updater
@@ -34,6 +34,7 @@ class Position:
     validated_step: int | None = None
     best_step: int | None = None
     best_loss: float | None = None
+    """The task's first figure, negated if higher is better."""
     validations_since_best: int = 0
     skipped_in_a_row: int = 0
 
@@ -44,8 +45,11 @@ class Checkpoints:
     A job on a GPU copies its tensors to the host and trains on, while a thread writes them.
     """
 
-    def __init__(self, job: Job, model: Model, updater: Updater) -> None:
-        self._job, self._model, self._parameters, self._updater = job, model, model.trainable(), updater
+    def __init__(
+        self, folder: Path, network: Trainable, updater: Updater, allocation: Allocation, reporter: Reporter
+    ) -> None:
+        self._root, self._network, self._parameters, self._updater = folder, network, network.trained_weights(), updater
+        self._allocation, self._reporter = allocation, reporter
         self._best_steps: dict[int, int | None] = {}
         self._writing: tuple[int, Future[None]] | None = None
         self._pause_s: float | None = None
@@ -54,14 +58,14 @@ class Checkpoints:
 
     def restore(self) -> Position:
         """From the newest checkpoint that is whole, or else the start."""
-        ranks.from_first(lambda: remove_drafts(self._job.checkpoints_dir))
+        ranks.from_first(lambda: remove_drafts(self._root))
         steps = ranks.from_first(self._steps)
         while steps:
             step = steps.pop()
             if stored := self._open(step):
                 return self._restore(stored)
             instead = "the one before is used" if steps else "training starts over"
-            self._job.warn(f"The checkpoint of step {step} is damaged, so {instead}.", damaged_step=step)
+            self._reporter.warn(f"The checkpoint of step {step} is damaged, so {instead}.", damaged_step=step)
             self._remove({step})
         return Position()
 
@@ -116,19 +120,18 @@ class Checkpoints:
 
     def _has_room_to_copy(self, tensors: dict[str, Tensor]) -> bool:
         """On the CPU, a copy would take memory that the plan has given to the step, and the thread its cores."""
-        of_this_node = sum(tensor.nbytes for tensor in tensors.values()) / self._job.config.nodes
-        return self._job.device != "cpu" and self._job.memory().free > _ROOM_FOR_A_COPY * of_this_node
+        of_this_node = sum(tensor.nbytes for tensor in tensors.values()) / self._allocation.nodes
+        return self._allocation.device != "cpu" and self._allocation.memory().free > _ROOM_FOR_A_COPY * of_this_node
 
     def _announce(self, step: int, paused_s: float | None, *, in_background: bool) -> None:
-        self._job.event("checkpoint", f"step {step}", step=step, paused_s=paused_s, in_background=in_background)
+        self._reporter.event("checkpoint", f"step {step}", step=step, paused_s=paused_s, in_background=in_background)
         steps = self._steps() if ranks.own() == 0 else []
         self._remove(set(steps) - {*steps[-_KEPT:], *map(self._best_steps.get, steps[-_KEPT:])})
 
     def _gather_state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """By key: the weights and the optimizer's tensors, and the numbers that some optimizers keep instead."""
-        tensors, numbers = {}, {}
+        tensors, numbers = self._weights(), {}
         for (name, parameter), state in zip(self._parameters.items(), self._updater.states(), strict=True):
-            tensors[weight_key(name)] = parameter.detach()
             for part, value in state.items():
                 if not torch.is_tensor(value):
                     numbers[state_key(name, part)] = value
@@ -159,18 +162,22 @@ class Checkpoints:
             if torch.is_tensor(value):
                 parameter = self._parameters[name]
                 has_rows = is_sharded(parameter) and value.ndim > 0
-                own = torch.empty_like(own_part(parameter) if has_rows else value, device=self._job.device)
+                own = torch.empty_like(own_part(parameter) if has_rows else value, device=self._allocation.device)
                 states[name][part], tensors[key] = own, sharded_like(parameter, own) if has_rows else own
         stored.load(tensors)
         position = Position(**stored.record["position"])
-        self._job.event("resumed", f"from step {position.step}", step=position.step)
+        self._reporter.event("resumed", f"from step {position.step}", step=position.step)
         self.saved_step, self._best_steps[position.step] = position.step, position.best_step
         return position
 
+    def _weights(self) -> dict[str, Tensor]:
+        named = self._network.buffers() | self._parameters
+        return {weight_key(name): tensor.detach() for name, tensor in named.items()}
+
     def _load_weights(self, stored: Stored) -> None:
-        stored.load({weight_key(name): parameter.detach() for name, parameter in self._parameters.items()})
-        if self._model.new_rows:
-            self._model.new_rows.write_to_tables()
+        stored.load(self._weights())
+        if self._network.new_rows:
+            self._network.new_rows.write_to_tables()
 
     def _open(self, step: int) -> Stored | None:
         folder, names = self._folder(step), list(self._parameters)
@@ -183,15 +190,15 @@ class Checkpoints:
             shutil.rmtree(self._folder(step), ignore_errors=True)  # NFS keeps a file that some rank has open
 
     def _folder(self, step: int) -> Path:
-        return self._job.checkpoints_dir / f"step-{step:07}"
+        return self._root / f"step-{step:07}"
 
     def _steps(self) -> list[int]:
-        names = (path.name.removeprefix("step-") for path in self._job.checkpoints_dir.glob("step-*"))
+        names = (path.name.removeprefix("step-") for path in self._root.glob("step-*"))
         return sorted(int(name) for name in names if name.isdigit())
 
 
 def _own_share(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Its rows of the sharded ones, and its part of those that every rank has, so that none is copied twice."""
     whole = sorted(key for key, tensor in tensors.items() if not is_sharded(tensor))
-    own = {whole[index] for index in deal([tensors[key].nbytes for key in whole], ranks.count())[ranks.own()]}
+    own = {whole[index] for index in ranks.deal([tensors[key].nbytes for key in whole], ranks.count())[ranks.own()]}
     return {key: tensor for key, tensor in tensors.items() if key in own or is_sharded(tensor)}

@@ -1,19 +1,19 @@
 """Whether a run's steps are compiled: only if that repays its time, and a first step agrees with eager."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable
 from time import perf_counter
 
 import torch
 from torch import Tensor
 
-from launcher.api import Job, Transient, is_out_of_gpu_memory
+from launcher.api import Transient, is_out_of_gpu_memory
+from retorta_ml.context import Allocation, Reporter, first_line
 from retorta_ml.distributed import ranks
-from retorta_ml.distributed.sharding import own_part
+from retorta_ml.distributed.shards import own_part
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.models.compiler import compiled, set_up_compiler
-from retorta_ml.training.objective import MicroBatch, Objective, Share
-from retorta_ml.training.shrinking import in_smaller_pieces
+from retorta_ml.training.micro_batching import MicroBatcher, Share
 
 _AUTO_DEVICES = ("cuda",)  # a CPU's time goes into the products, which compiling leaves as they are
 # Compiling takes a minute or two, and saves a third of a step or more.
@@ -32,52 +32,57 @@ class _Trial:
     seconds: float
 
 
-def settle_compiling(job: Job, objective: Objective, first_step: Share, steps_left: int) -> None:
-    """Set `objective.compiles`, alike on all ranks. Weights and gradients are left as they were."""
-    wanted, is_auto = job.config.train.compile, job.config.train.compile is None
-    may_repay = objective.network.device.type in _AUTO_DEVICES and not job.config.debug
-    if not steps_left or not (may_repay if is_auto else wanted):
+def settle_compiling(
+    batcher: MicroBatcher,
+    wanted: bool | None,
+    first_step: Callable[[], Share],
+    steps_left: int,
+    allocation: Allocation,
+    reporter: Reporter,
+) -> None:
+    """Set `batcher.compiles`, alike on all ranks. The network and its gradients are left as they were."""
+    if not steps_left or not (batcher.task.network.device.type in _AUTO_DEVICES if wanted is None else wanted):
         return
-    started, before = perf_counter(), ranks.from_first(lambda: job.recall("compile")) or {}
+    started, before = perf_counter(), ranks.from_first(lambda: reporter.recall("compile")) or {}
     if (unfinished := before.get("unfinished", 0)) == _MOST_UNFINISHED:
         reason: str | None = f"{unfinished} attempts in a row ended while they compiled"
     else:
-        is_wanted = not is_auto or before.get("compiles")
-        eager = _try_step(objective, first_step)
+        is_wanted, share = wanted or before.get("compiles"), first_step()
+        eager = _try_step(batcher, share)
         if not is_wanted:  # the first may have waited for CUDA to load its kernels
-            eager = _try_step(objective, first_step)
+            eager = _try_step(batcher, share)
         seconds_left = max(ranks.gather(eager.seconds)) * steps_left
         if not is_wanted and seconds_left < _SHORTEST_REPAYING_S:
             reason = f"about {seconds_left:.0f} s of steps would not repay compiling"
         else:
-            job.log("compile", "compiling the layers and the loss")
+            reporter.log("compile", "compiling the layers and the loss")
             # Noted in advance, for a compiler that crashes or takes all memory, and for another rank's failure.
-            ranks.from_first(lambda: job.remember("compile", before | {"unfinished": unfinished + 1}))
-            reason = _first(ranks.gather(_compile(job, objective, first_step, eager)))
-            job.remember("compile", {"compiles": not reason})
-    objective.compiles = not reason
+            ranks.from_first(lambda: reporter.remember("compile", before | {"unfinished": unfinished + 1}))
+            set_up_compiler(allocation.cache_dir / "compiled", allocation.cpus)
+            reason = _first(ranks.gather(_compile(batcher, share, eager)))
+            reporter.remember("compile", {"compiles": not reason})
+    batcher.compiles = not reason
     free_caches()
     seconds = perf_counter() - started
     message = f"eager, as {reason}" if reason else f"compiled and checked against eager in {seconds:.0f} s"
-    job.event("compile", message, compiled=objective.compiles, reason=reason, seconds=seconds)
+    reporter.event("compile", message, compiled=batcher.compiles, reason=reason, seconds=seconds)
 
 
-def _compile(job: Job, objective: Objective, share: Share, eager: _Trial) -> str | None:
+def _compile(batcher: MicroBatcher, share: Share, eager: _Trial) -> str | None:
     """Return why not, if it cannot be."""
-    set_up_compiler(job.cache_dir / "compiled", job.cpus)
     # Sharded ranks cannot leave a pass halfway, so they first see that each of them can compile at all.
-    if objective.has_sharded_model and (reason := _first(ranks.gather(_try_compiler(objective.network.device)))):
+    if batcher.has_sharded_model and (reason := _first(ranks.gather(_try_compiler(batcher.task.network.device)))):
         return reason
-    objective.compiles = True
+    batcher.compiles = True
     try:
-        trial = _try_step(objective, share)
+        trial = _try_step(batcher, share)
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have their own kinds
-        if not objective.has_sharded_model:
+        if not batcher.has_sharded_model:
             return _describe(error)
         if is_out_of_gpu_memory(error):
             raise
         raise Transient(f"The sharded ranks must start again, as {_describe(error)}.") from error
-    loss_limit, gradient_limit = _TOLERANCES[objective.network.dtype.itemsize]
+    loss_limit, gradient_limit = _TOLERANCES[batcher.task.network.dtype.itemsize]
     if not abs(trial.loss - eager.loss) <= loss_limit * abs(eager.loss):  # written so that NaN fails
         return f"a compiled step's loss was {trial.loss:.4g}, and an eager one's {eager.loss:.4g}"
     distance, size = (trial.gradient - eager.gradient).norm(), eager.gradient.norm()
@@ -98,25 +103,28 @@ def _double(values: Tensor) -> Tensor:
     return 2 * values
 
 
-def _try_step(objective: Objective, share: Share) -> _Trial:
-    network, started = objective.network, perf_counter()
+def _try_step(batcher: MicroBatcher, share: Share) -> _Trial:
+    network, started = batcher.task.network, perf_counter()
     scale = torch.full((), _LOSS_SCALE, device=network.device)
+    buffers = [(buffer, buffer.clone()) for buffer in network.buffers().values()]
 
-    def backward(micro_batches: Sequence[MicroBatch]) -> Tensor:
+    def backward() -> Tensor:
         torch.manual_seed(0)
-        return objective.backward(micro_batches, scale, share.all_targets)
+        return batcher.backward(share, scale)
 
     try:
-        network.model.train()
-        loss, seconds = in_smaller_pieces(objective, share, backward).item(), perf_counter() - started
-        if objective.has_sharded_model:  # whose gradients are whole only after the other ranks' last passes
+        network.module.train()
+        loss, seconds = batcher.run(share, backward).item(), perf_counter() - started
+        if batcher.has_sharded_model:  # whose gradients are whole only after the other ranks' last passes
             ranks.wait_for_all()
-        gradients = [own_part(p.grad).flatten() for p in network.model.parameters() if p.grad is not None]
+        gradients = [own_part(p.grad).flatten() for p in network.module.parameters() if p.grad is not None]
         # An odd stride, or it would stay in one column.
         samples = [values[:: len(values) // _SAMPLED_VALUES | 1].float().cpu() for values in gradients]
         return _Trial(loss, torch.cat([torch.zeros(0), *samples]), seconds)
     finally:
-        network.model.zero_grad()
+        network.module.zero_grad()
+        for buffer, before in buffers:
+            buffer.copy_(before)
 
 
 def _first(reasons: list[str | None]) -> str | None:
@@ -125,5 +133,4 @@ def _first(reasons: list[str | None]) -> str | None:
 
 def _describe(error: Exception) -> str:
     cause = getattr(error, "inner_exception", error)  # the compiler's own, which Dynamo wraps
-    said = str(cause).strip().partition("\n")[0][:200]
-    return f"compiling failed ({type(cause).__name__}: {said})"
+    return f"compiling failed ({type(cause).__name__}: {first_line(cause)})"

@@ -1,175 +1,204 @@
-"""The training loop of every job."""
+"""The training loop of every task."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from launcher.api import Job, JobError, Stopped
+from launcher.api import Config, JobError, Stopped
+from retorta_ml.context import Allocation, Reporter
 from retorta_ml.distributed import ranks
 from retorta_ml.distributed.gradients import Replicas, add_up_gradients
+from retorta_ml.distributed.shards import is_sharded
 from retorta_ml.memory.allocator import keep_freed_memory
-from retorta_ml.training.cadence import plan_cadence, should_save
 from retorta_ml.training.checkpoints import Checkpoints
 from retorta_ml.training.compiling import settle_compiling
-from retorta_ml.training.course import Course
-from retorta_ml.training.evaluation import evaluate, evaluated_indices, record_evaluation
 from retorta_ml.training.meter import Meter
-from retorta_ml.training.objective import MicroBatch, Share
-from retorta_ml.training.optimizer import Updater, default_lr, lr_factor
-from retorta_ml.training.shrinking import in_smaller_pieces, report_changes
+from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.optimizer import SGD_LR, Updater
+from retorta_ml.training.refit import Refit
+from retorta_ml.training.schedule import indices_of_step, lr_factor, plan_schedule, should_save
+from retorta_ml.training.validation import evaluate
 
 _MOST_SKIPPED_IN_A_ROW = 20  # more than fp16's loss scale needs to come down from its start
 _AMPLE_BYTES = 2 * 2**30
 _AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW take
+_DEBUG_EXAMPLES = 8
 
 
 class Trainer:
     """Every rank has one. Whatever one rank could see differently, such as a stop or the time, they agree on."""
 
-    def __init__(self, job: Job, course: Course, reshard_tables: Callable[[], None] = lambda: None) -> None:
-        self._reshard_tables = reshard_tables
-        self.job, self.course, self.model, self.settings = job, course, course.model, job.config.train
-        network, self.parameters = self.model.network, list(self.model.trainable().values())
-        self.cadence = plan_cadence(self.settings, len(course.data["train"]))
-        self.peak_lr = self.settings.lr or default_lr(self.settings, network.family)
-        self.updater = Updater(self.parameters, self.settings, network.dtype, job.warn, self.model.embeddings())
-        self.checkpoints = Checkpoints(job, self.model, self.updater)
-        self.position = self.checkpoints.restore()
-        course.resume_at(self.position.step)
+    def __init__(
+        self,
+        batcher: MicroBatcher,
+        config: Config,
+        checkpoints_dir: Path,
+        allocation: Allocation,
+        reporter: Reporter,
+        refit: Refit | None = None,
+    ) -> None:
+        self._batcher, self._config, self._settings, self._refit = batcher, config, config.train, refit
+        self._allocation, self._reporter = allocation, reporter
+        self._task = task = batcher.task
+        self._network = network = task.network
+        self._weights = list(network.trained_weights().values())
+        self._schedule = plan_schedule(config.train, len(task.data["train"]))
+        self._peak_lr = config.train.lr or (SGD_LR if config.train.optimizer.startswith("sgd") else task.default_lr)
+        self._updater = Updater(self._weights, config.train, network.dtype, reporter.warn, network.embeddings())
+        self._checkpoints = Checkpoints(checkpoints_dir, network, self._updater, allocation, reporter)
+        self._position = self._checkpoints.restore()
+        if refit:
+            refit.catch_up(self._position.step)
+        self._match_first_rank()
+        steps_left = self._schedule.total_steps - self._position.step
+        wanted = config.train.compile or (None if config.train.compile is None and not config.debug else False)
         # Always on the first step's examples, whose sizes tune the kernels, and so their rounding.
-        settle_compiling(job, course.objective, course.prepare(1), self.cadence.total_steps - self.position.step)
+        settle_compiling(batcher, wanted, lambda: self._share(1), steps_left, allocation, reporter)
         self._replicas, self._summed_later = self._replicate()
-        ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * self.model.size()
-        if job.device == "cpu" and not network.is_sharded and job.memory().free > ample:
+        ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * network.size()
+        if allocation.device == "cpu" and not network.is_sharded and allocation.memory().free > ample:
             keep_freed_memory()
 
-    def train(self) -> None:
-        """Leave the model with its final weights, or under early stopping with its best."""
+    def train(self, *, saves_last_step: bool = False) -> None:
+        """Leave the network with its final weights, or under early stopping with its best, and test those."""
         try:
-            self._train()
+            self._take_steps()
+            if saves_last_step or ranks.from_first(lambda: self._should_save(is_its_step=True, is_last=True)):
+                self._save()
         except Exception:
             with contextlib.suppress(Exception):  # a checkpoint that is under way may well be the last good one
-                self.checkpoints.wait()
+                self._checkpoints.wait()
             raise
-        self._keep_best()
-        self.checkpoints.wait()
+        last, best = self._position.step, self._position.best_step
+        if best is not None and best != last:
+            self._reporter.event("early_stop", f"at step {last}; keeping step {best}", step=last, best_step=best)
+            self._checkpoints.restore_weights(best)
+            self._reporter.report(**{f"valid_{name}": value for name, value in self._evaluate("valid", best).items()})
+        self._checkpoints.wait()
+        if "test" in self._task.data:
+            self._evaluate("test", last if best is None else best)
 
-    def _train(self) -> None:
-        position, cadence = self.position, self.cadence
-        meter = self._announce()
+    def _take_steps(self) -> None:
+        position, total_steps = self._position, self._schedule.total_steps
+        meter, upcoming = self._announce(), None
         self._validate_if_due()
-        upcoming = self.course.prepare(position.step + 1)
-        while position.step < cadence.total_steps and not self._is_out_of_patience():
+        while position.step < total_steps and position.validations_since_best < (self._settings.patience or math.inf):
             self._save_or_stop_if_due()
-            if self.course.grow_after(position.step):
-                upcoming = self.course.prepare(position.step + 1)
+            if self._refit and self._refit.after_step(position.step):
+                self._match_first_rank()
+                upcoming = None
 
+            step = position.step + 1
+            share, lr = upcoming or self._share(step), self._peak_lr * lr_factor(step, total_steps, self._settings)
             meter.start_step()
-            step, tokens = position.step + 1, upcoming.all_tokens
-            lr = self.peak_lr * lr_factor(step, cadence.total_steps, self.settings)
-            loss, grad_norm = self._take_step(step, upcoming, lr)
-            upcoming = self.course.prepare(step + 1)  # while a GPU is still at work: `item` is the one wait
+            loss, grad_norm = self._take_step(step, share, lr)
+            # While a GPU is still at work: `item` is the one wait.
+            upcoming = self._share(step + 1) if step < total_steps else None
             if math.isfinite(norm := grad_norm.item()):
                 position.skipped_in_a_row = 0
-                meter.end_step(step, loss.item(), norm, lr, tokens)
+                meter.end_step(step, loss.item(), norm, lr, share.whole_size)
             else:
                 meter.skip_step(step)
                 self._count_skipped_step()
 
             position.step = step
             self._validate_if_due()
-        if ranks.from_first(lambda: self._should_save(is_its_step=True, is_last=True)):
-            self._save()
 
-    def test(self) -> None:
-        if "test" in self.course.data:
-            self._evaluate("test", self._result_step())
+    def _share(self, step: int) -> Share:
+        """It depends on the step and the weights alone, so a resumed run reads what an undisturbed one does."""
+        examples, seed = self._task.data["train"], self._config.seed
+        _seed_torch(seed, step, 0, 1)
+        drawn = [examples[index] for index in indices_of_step(step, len(examples), self._settings.batch_size, seed)]
+        return self._batcher.share(self._task.batch(step, drawn))
+
+    def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
+        network, replicas = self._network, self._replicas
+
+        def backward() -> Tensor:
+            _seed_torch(self._config.seed, step, ranks.own())
+            return self._batcher.backward(share, self._updater.loss_scale(), replicas.begin if replicas else list)
+
+        network.module.train()
+        loss = self._batcher.run(share, backward, replicas.finish if replicas else bool)
+        self._batcher.report_changes(step, self._reporter)
+        if ranks.count() > 1:
+            ranks.copy_from_first(list(network.buffers().values()))
+        with network.new_rows.updating() if network.new_rows else contextlib.nullcontext():
+            add_up_gradients(self._summed_later, loss)
+            return loss, self._updater.update(lr, loss)
+
+    def _match_first_rank(self) -> None:
+        """New rows are means, which another kind of GPU or number of threads may round differently."""
+        ranks.copy_from_first([weight for weight in self._weights if not is_sharded(weight)])
+        if self._network.new_rows:
+            self._network.new_rows.write_to_tables()
 
     def _replicate(self) -> tuple[Replicas | None, list[nn.Parameter]]:
         """DDP, if ranks have whole weights; and the weights whose gradients it does not sum."""
-        if ranks.count() == 1 or self.model.network.is_sharded:
-            return None, self.parameters
+        network = self._network
+        if ranks.count() == 1 or network.is_sharded:
+            return None, self._weights
         # Under LoRA, new rows get their gradients from the tables', once the backward pass has ended.
-        new_rows = list(self.model.new_rows.parameters.values()) if self.model.new_rows else []
-        in_model = [parameter for parameter in self.parameters if all(parameter is not rows for rows in new_rows)]
-        return Replicas(in_model, self.model.network.tables()), new_rows
-
-    def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
-        objective, replicas = self.course.objective, self._replicas
-
-        def backward(micro_batches: Sequence[MicroBatch]) -> Tensor:
-            torch.manual_seed(_step_seed(self.job.config.seed, step, ranks.own()))
-            last_roots = replicas.begin if replicas else list
-            return objective.backward(micro_batches, self.updater.loss_scale(), share.all_targets, last_roots)
-
-        self.model.network.model.train()
-        loss = in_smaller_pieces(objective, share, backward, replicas.finish if replicas else bool)
-        report_changes(self.job, objective, step)
-        with self.model.new_rows.updating() if self.model.new_rows else contextlib.nullcontext():
-            add_up_gradients(self._summed_later, loss)
-            return loss, self.updater.update(lr, loss)
+        new_rows = list(network.new_rows.parameters.values()) if network.new_rows else []
+        in_module = [weight for weight in self._weights if all(weight is not rows for rows in new_rows)]
+        return Replicas(in_module, network.tables()), new_rows
 
     def _count_skipped_step(self) -> None:
-        self.position.skipped_in_a_row += 1
-        if self.position.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self.cadence.total_steps):
+        self._position.skipped_in_a_row += 1
+        if self._position.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._schedule.total_steps):
             raise JobError(
-                f"The loss or gradient was not finite in {self.position.skipped_in_a_row} steps in a row: "
+                f"The loss or gradient was not finite in {self._position.skipped_in_a_row} steps in a row: "
                 "lower train.lr, or use train.precision=bf16 or fp32."
             )
 
     def _validate_if_due(self) -> None:
-        position, step = self.position, self.position.step
-        is_due = step % self.cadence.eval_steps == 0 or step == self.cadence.total_steps
-        if not is_due or position.validated_step == step:
+        position, step = self._position, self._position.step
+        is_due = step % self._schedule.eval_steps == 0 or step == self._schedule.total_steps
+        if not is_due or position.validated_step == step or "valid" not in self._task.data:
             return
-        loss = self._evaluate("valid", step)["loss"]
+        figures = self._evaluate("valid", step)
         position.validated_step = step
-        if self.settings.patience is None:
+        if self._settings.patience is None:
             return
+        name, better = next(iter(self._task.figures.items()))
+        loss = figures[name] if better == "lower" else -figures[name]
         position.validations_since_best += 1
         if position.best_loss is None or loss < position.best_loss:
             position.best_step, position.best_loss, position.validations_since_best = step, loss, 0
-            self.checkpoints.save(position)
+            self._checkpoints.save(position)
 
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
-        tokens = self.course.data[split]
-        indices = evaluated_indices(self.job, tokens)
-        objective, tokenizer = self.course.objective, self.model.tokenizer
+        reporter, most = self._reporter, _DEBUG_EXAMPLES if self._config.debug else None
+        _seed_torch(self._config.seed, 0, ranks.own())
         try:
-            figures = evaluate(objective, tokens, tokenizer, indices, lambda: self.job.stop_requested)
+            figures = evaluate(self._batcher, self._task.data[split], most, lambda: reporter.stop_requested)
         except Stopped:
             self._stop()
-        self._reshard_tables()
-        report_changes(self.job, objective, step)
-        record_evaluation(self.job, split, step, figures)
+        self._network.reshard_tables()
+        self._batcher.report_changes(step, reporter)
+        if not all(map(math.isfinite, figures.values())):
+            raise JobError(
+                f"The {split} loss at step {step} is not finite: lower train.lr, or use train.precision=fp32."
+            )
+        described = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
+        reporter.event("eval", f"{split} at step {step}: {described}", split=split, step=step, **figures)
+        suffix = "_before" if split == "valid" and step == 0 else ""
+        reporter.report(**{f"{split}_{name}{suffix}": value for name, value in figures.items()})
         return figures
 
-    def _is_out_of_patience(self) -> bool:
-        return self.settings.patience is not None and self.position.validations_since_best >= self.settings.patience
-
-    def _result_step(self) -> int:
-        return self.position.step if self.position.best_step is None else self.position.best_step
-
-    def _keep_best(self) -> None:
-        best, step = self._result_step(), self.position.step
-        if best != step:
-            self.job.event("early_stop", f"at step {step}; keeping step {best}", step=step, best_step=best)
-            self.checkpoints.restore_weights(best)
-            self.job.report(**{f"valid_{name}": value for name, value in self._evaluate("valid", best).items()})
-
     def _save(self) -> None:
-        if self.position.step and self.checkpoints.saved_step != self.position.step:
-            self.checkpoints.save(self.position)
+        if self._position.step and self._checkpoints.saved_step != self._position.step:
+            self._checkpoints.save(self._position)
 
     def _save_or_stop_if_due(self) -> None:
-        is_due = self._should_save(is_its_step=self.position.step % self.cadence.save_steps == 0)
-        should_stop, is_due = ranks.anyone(self.job.stop_requested, is_due)
+        is_due = self._should_save(is_its_step=self._position.step % self._schedule.save_steps == 0)
+        should_stop, is_due = ranks.anyone(self._reporter.stop_requested, is_due)
         if should_stop:
             self._stop()
         if is_due:
@@ -177,34 +206,34 @@ class Trainer:
 
     def _should_save(self, *, is_its_step: bool, is_last: bool = False) -> bool:
         """A save that can wait does not begin while the one before is being written."""
-        checkpoints = self.checkpoints
-        return (not checkpoints.is_writing() or bool(self.settings.save_steps)) and should_save(
-            self.settings,
+        checkpoints = self._checkpoints
+        return (not checkpoints.is_writing() or bool(self._settings.save_steps)) and should_save(
+            self._settings,
             is_its_step=is_its_step,
             unsaved_s=time.monotonic() - checkpoints.saved_at,
             pause_s=lambda: checkpoints.pause_s(until_written=is_last),
         )
 
     def _stop(self) -> NoReturn:
-        self.job.progress(self.position.step, self.cadence.total_steps)
+        self._reporter.progress(self._position.step, self._schedule.total_steps)
         self._save()
-        self.checkpoints.wait()
+        self._checkpoints.wait()
         raise Stopped
 
     def _announce(self) -> Meter:
-        cadence, settings = self.cadence, self.settings
-        self.job.event(
+        schedule, batch_size, optimizer = self._schedule, self._settings.batch_size, self._updater.name
+        self._reporter.event(
             "train",
-            f"{self.job.settings.name}: {cadence.total_steps:,} steps of {settings.batch_size} examples "
-            f"({cadence.epochs:.2g} epochs), {self.updater.name} at {self.peak_lr:g}",
-            lr=self.peak_lr,
-            optimizer=self.updater.name,
-            **vars(cadence),
+            f"{self._config.job['name']}: {schedule.total_steps:,} steps of {batch_size} examples "
+            f"({schedule.epochs:.2g} epochs), {optimizer} at {self._peak_lr:g}",
+            lr=self._peak_lr,
+            optimizer=optimizer,
+            **vars(schedule),
         )
-        recomputes = self.model.network.model.is_activation_checkpointing
-        return Meter(self.job, cadence, self.position.step, self.model.size(), recomputes=recomputes)
+        self._reporter.progress(self._position.step, schedule.total_steps)
+        return Meter(self._task, schedule, batch_size, self._allocation, self._reporter)
 
 
-def _step_seed(seed: int, step: int, rank: int) -> int:
-    """Dropout depends on the step and the rank alone, so a resumed run needs no generator's state."""
-    return int(np.random.SeedSequence([seed, step, rank]).generate_state(1)[0])
+def _seed_torch(*numbers: int) -> None:
+    """Dropout depends on the seed, the step and the rank alone, so a resumed run needs no generator's state."""
+    torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))

@@ -1,10 +1,13 @@
 """Telling how training goes: the progress bar, the log's lines, and why a run is slow."""
 
 import time
+from typing import Any
 
-from launcher.api import Job
+from retorta_ml.context import Allocation, Reporter
+from retorta_ml.distributed import ranks
 from retorta_ml.memory.watch import MemoryWatch
-from retorta_ml.training.cadence import Cadence
+from retorta_ml.tasks.task import Task
+from retorta_ml.training.schedule import Schedule
 
 _SLOW_RUN_S = 1800
 
@@ -28,47 +31,53 @@ def advise(
 
 
 class Meter:
-    def __init__(self, job: Job, cadence: Cadence, step: int, parameters: int, *, recomputes: bool) -> None:
-        self._job, self._cadence = job, cadence
-        self._parameters, self._recomputes = parameters, recomputes
+    def __init__(
+        self, task: Task[Any], schedule: Schedule, batch_size: int, allocation: Allocation, reporter: Reporter
+    ) -> None:
+        self._task, self._schedule, self._batch_size, self._reporter = task, schedule, batch_size, reporter
         self._losses: list[float] = []
-        self._tokens, self._seconds, self._steps = 0, 0.0, 0
-        self._has_advised = False
-        self._started = time.monotonic()
-        self._memory = MemoryWatch(job)
-        job.progress(step, cadence.total_steps)
+        self._size, self._seconds, self._started = 0, 0.0, time.monotonic()
+        self._may_advise = task.unit == "tokens"
+        self._memory = MemoryWatch(allocation, reporter)
 
     def start_step(self) -> None:
         self._started = time.monotonic()
 
-    def end_step(self, step: int, loss: float, grad_norm: float, lr: float, tokens: int) -> None:
-        self._tokens, self._steps = self._tokens + tokens, self._steps + 1
+    def end_step(self, step: int, loss: float, grad_norm: float, lr: float, size: int) -> None:
+        self._size += size
         self._seconds += time.monotonic() - self._started
         self._losses.append(loss)
-        mean, speed = sum(self._losses) / len(self._losses), self._tokens / self._seconds
-        line = self._job.progress(step, self._cadence.total_steps, loss=mean, tokens_per_s=speed)
-        if step % self._cadence.logging_steps == 0 or step == self._cadence.total_steps:
-            figures = {"loss": mean, "lr": lr, "grad_norm": grad_norm, "tokens_per_s": round(speed, 1)}
-            figures |= self._memory.read()
-            self._job.event("step", line.removeprefix("step "), step=step, tokens=self._tokens, **figures)
-            self._advise_once(step)
-            self._losses, self._tokens, self._seconds, self._steps = [], 0, 0.0, 0
+        unit, total_steps = self._task.unit, self._schedule.total_steps
+        mean, speed = sum(self._losses) / len(self._losses), self._size / self._seconds
+        line = self._reporter.progress(step, total_steps, loss=mean, tokens_per_s=speed if unit == "tokens" else None)
+        if step % self._schedule.logging_steps == 0 or step == total_steps:
+            figures = {
+                unit: self._size,
+                "loss": mean,
+                "lr": lr,
+                "grad_norm": grad_norm,
+                f"{unit}_per_s": round(speed, 1),
+            }
+            self._reporter.event("step", line.removeprefix("step "), step=step, **figures, **self._memory.read())
+            self._advise_once(total_steps - step)
+            self._losses, self._size, self._seconds = [], 0, 0.0
 
     def skip_step(self, step: int) -> None:
-        self._job.progress(step, self._cadence.total_steps)
-        self._job.event("step_skipped", f"step {step}: the loss or gradient is not finite", step=step)
+        self._reporter.progress(step, self._schedule.total_steps)
+        self._reporter.event("step_skipped", f"step {step}: the loss or gradient is not finite", step=step)
 
-    def _advise_once(self, step: int) -> None:
-        seconds_left = self._seconds / self._steps * (self._cadence.total_steps - step)
-        if self._has_advised or seconds_left < _SLOW_RUN_S:
+    def _advise_once(self, steps_left: int) -> None:
+        network, steps = self._task.network, len(self._losses)
+        seconds_left = self._seconds / steps * steps_left
+        if not self._may_advise or seconds_left < _SLOW_RUN_S:
             return
-        self._has_advised = True
+        self._may_advise = False
         reasons = advise(
-            on_gpu=self._job.device != "cpu",
-            tokens_per_step=self._tokens / self._steps / self._job.world_size,
-            tokens_per_example=self._tokens / self._steps / self._job.config.train.batch_size,
-            parameters=self._parameters,
-            recomputes=self._recomputes,
+            on_gpu=network.device.type != "cpu",
+            tokens_per_step=self._size / steps / ranks.count(),
+            tokens_per_example=self._size / steps / self._batch_size,
+            parameters=network.size(),
+            recomputes=network.recomputes,
         )
         if reasons:
-            self._job.event("slow", f"{seconds_left / 3600:.1f} h to go: {'; '.join(reasons)}", reasons=reasons)
+            self._reporter.event("slow", f"{seconds_left / 3600:.1f} h to go: {'; '.join(reasons)}", reasons=reasons)

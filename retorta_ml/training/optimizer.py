@@ -1,7 +1,6 @@
-"""From gradients to new weights: the optimizer, its schedule, clipping and loss scaling."""
+"""From gradients to new weights: the optimizer, clipping and loss scaling."""
 
 import importlib
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -10,27 +9,10 @@ from torch import Tensor, nn
 
 from launcher.api import Train
 from retorta_ml.distributed import ranks
-from retorta_ml.distributed.sharding import is_sharded, own_part
+from retorta_ml.distributed.shards import is_sharded, own_part
 from retorta_ml.models.quantization import bitsandbytes_error
 
-_MOMENTUM = 0.9
-
-
-def default_lr(train: Train, family: str) -> float:
-    if train.optimizer.startswith("sgd"):
-        return 1e-2
-    if family == "seq2seq":
-        return 1e-3 if train.lora_rank else 3e-4
-    return 3e-4 if train.lora_rank else 5e-5
-
-
-def lr_factor(step: int, total_steps: int, train: Train) -> float:
-    """For steps from 1. Neither the first nor the last step is wasted at a rate of zero."""
-    warmup_steps = math.ceil(train.warmup * total_steps)
-    if step <= warmup_steps:
-        return step / warmup_steps
-    done = (step - 1 - warmup_steps) / (total_steps - warmup_steps)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+SGD_LR, _MOMENTUM = 1e-2, 0.9
 
 
 class Updater:
@@ -80,7 +62,8 @@ class Updater:
         shrink = (norm / self._max_norm).clamp(min=1) if self._max_norm else self._one
         if self.name.endswith("_8bit"):
             if norm.isfinite():  # bitsandbytes waits for the device anyway
-                torch._foreach_div_(grads, shrink)
+                for grad in grads:
+                    grad.div_(shrink)
                 self.optimizer.step()
         elif self._one.is_cuda or norm.isfinite():
             # The fused kernels divide and skip by themselves, as they do for a GradScaler.
@@ -99,8 +82,11 @@ class Updater:
         counted = [*self._shards.values(), *(self._whole if ranks.own() == 0 else ())]
         grads = [grad for grad in _gradients(counted) if grad.numel()]
         square = total_norm(grads or [torch.zeros(1, device=self._one.device)]).double().square()
-        overflows = self._scaler._found_inf_per_device(self.optimizer).values() if self._scaler.is_enabled() else ()
-        ranks.add_up([square, *overflows])
+        ranks.add_up([square])
+        if self._scaler.is_enabled():  # it looks for overflows in the gradients of whatever optimizer it unscales
+            witness = nn.Parameter(torch.zeros_like(self._one))
+            witness.grad = square.sqrt().float()
+            self._scaler.unscale_(torch.optim.SGD([witness]))
         return square.sqrt()
 
     def states(self) -> list[dict[str, Any]]:

@@ -7,34 +7,26 @@ distribution. Keeping the top logits instead would be biased, the more so the hi
 import functools
 import hashlib
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from launcher.api import Job, Stopped, format_bytes
+from launcher.api import Stopped, Train, format_bytes
+from retorta_ml.context import Reporter
 from retorta_ml.data.token_cache import Tokens
 from retorta_ml.distributed import ranks
-from retorta_ml.training.cadence import plan_cadence
-from retorta_ml.training.course import Course
-from retorta_ml.training.feature_store import SHARD_EXAMPLES, FeatureStore
-from retorta_ml.training.objective import MicroBatch, Objective
-from retorta_ml.training.shrinking import in_smaller_pieces
-from retorta_ml.training.teacher import Teacher
+from retorta_ml.tasks.distillation import Distillation
+from retorta_ml.tasks.teacher import SHARD_EXAMPLES, FeatureStore, Teacher
+from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.schedule import plan_schedule
 
 
-def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
-    """`budget` bounds the caches of all teachers together. `identity` changes whenever the teacher does."""
-    teacher, data = course.objective.teacher, course.data
-    if not teacher or not budget or job.config.debug:
-        return
-    if course.refit.has_later_rounds:
-        job.log("teacher_cache", "not used, as each round of the refit moves the positions that it would hold")
-        return
-    root = job.cache_dir / "teachers"
-    room, decided = ranks.from_first(lambda: (_room(root, budget), job.recall("teacher_cache") or {}))
-    epochs = plan_cadence(job.config.train, len(data["train"])).epochs
+def cache_teacher(task: Distillation, batcher: MicroBatcher, train: Train, root: Path, reporter: Reporter) -> None:
+    teacher, data = task.teacher, task.data
+    identity = f"{task.teacher_model.files.pin} {task.teacher_model.quantize}"
+    room, decided = ranks.from_first(lambda: (_room(root, task.cache_bytes), reporter.recall("teacher_cache") or {}))
+    epochs = plan_schedule(train, len(data["train"])).epochs
 
     # Validation is repeated in every run; the training split only when it is read more than once.
     for name, is_repeated in (("valid", True), ("train", epochs > 1)):
@@ -46,23 +38,23 @@ def cache_teacher(job: Job, course: Course, identity: str, budget: int) -> None:
         allowed = 2**63 if name in decided else room if is_repeated else 0
         count, missing = ranks.from_first(functools.partial(_plan_shards, teacher, tokens, store, wanted, allowed))
         if missing:
-            job.log("teacher_cache", f"{name}: running the teacher on {count:,} examples")
-        _write_shards(job, course.objective, tokens, store, list(missing))
+            reporter.log("teacher_cache", f"{name}: running the teacher on {count:,} examples")
+        _write_shards(batcher, teacher, tokens, list(missing), reporter)
         store.count, written = count, sum(missing.values())
         room -= written
-        decided[name] = len(store)
-        if len(store) or is_repeated:
+        decided[name] = store.count
+        if store.count or is_repeated:
             short = "; job.teacher_cache= or the disk is too small for more" if is_repeated else ""
-            job.event(
+            reporter.event(
                 "teacher_cache",
-                f"{name}: {len(store):,} of {len(tokens):,} examples cached, {format_bytes(written)} of it new"
-                + (short if len(store) < len(tokens) else ""),
+                f"{name}: {store.count:,} of {len(tokens):,} examples cached, {format_bytes(written)} of it new"
+                + (short if store.count < len(tokens) else ""),
                 split=name,
-                examples=len(store),
+                examples=store.count,
                 bytes_written=written,
                 folder=str(store.folder),
             )
-    job.remember("teacher_cache", decided)
+    reporter.remember("teacher_cache", decided)
 
 
 def _room(root: Path, budget: int) -> int:
@@ -76,7 +68,7 @@ def _plan_shards(
 ) -> tuple[int, dict[int, int]]:
     """How many of `wanted` examples the store can have, and the bytes of each shard that it lacks, by its start."""
     network, present = teacher.network, store.starts()
-    width = network.head.layer.in_features if network.head.layer else _output_width(teacher)
+    width = network.head.layer.in_features if network.head.layer else network.logits_width
     count, missing = 0, {}
     for start in range(0, wanted, SHARD_EXAMPLES):
         indices = _shard(tokens, start)
@@ -90,36 +82,32 @@ def _plan_shards(
     return count, missing
 
 
-@torch.no_grad()
-def _write_shards(job: Job, objective: Objective, tokens: Tokens, store: FeatureStore, starts: list[int]) -> None:
+def _write_shards(
+    batcher: MicroBatcher, teacher: Teacher, tokens: Tokens, starts: list[int], reporter: Reporter
+) -> None:
     """Each rank writes some."""
-    teacher, is_stopped = objective.teacher, False
-    assert teacher
-
-    def features_of(micro_batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
-        features: dict[int, Tensor] = {}
-        for micro in micro_batches:
-            assert micro.teacher_input
-            pieces = teacher.features(micro.teacher_input).cpu().split([tokens[i].target_count for i in micro.indices])
-            features.update(zip(micro.indices, pieces, strict=True))
-        return features
-
+    store, is_stopped = teacher.stores[tokens.key], False
     for start in starts[ranks.own() :: ranks.count()]:
-        share = objective.share(tokens, _shard(tokens, start), alone=True)
-        store.write_shard(start, in_smaller_pieces(objective, share, features_of))
-        if is_stopped := job.stop_requested:
+        share = batcher.share([tokens[index] for index in _shard(tokens, start)], alone=True)
+        with torch.no_grad():
+            store.write_shard(start, batcher.run(share, functools.partial(_features_by_index, teacher, share)))
+        if is_stopped := reporter.stop_requested:
             break
     if ranks.anyone(is_stopped)[0]:
-        job.event("checkpoint", "the teacher's cache so far is kept", step=0)
+        reporter.event("checkpoint", "the teacher's cache so far is kept", step=0)
         raise Stopped
     if starts and ranks.count() > 1:
         store.starts()
 
 
+def _features_by_index(teacher: Teacher, share: Share) -> dict[int, Tensor]:
+    features: dict[int, Tensor] = {}
+    for batch in share.micro_batches:
+        examples = batch.student.examples
+        pieces = teacher.features(batch.teacher).cpu().split([example.target_count for example in examples])
+        features.update(zip((example.address[1] for example in examples), pieces, strict=True))
+    return features
+
+
 def _shard(tokens: Tokens, start: int) -> range:
     return range(start, min(start + SHARD_EXAMPLES, len(tokens)))
-
-
-def _output_width(teacher: Teacher) -> int:
-    config = teacher.network.model.config
-    return int(config.num_labels if teacher.network.family == "classifier" else config.get_text_config().vocab_size)

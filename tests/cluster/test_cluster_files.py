@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 import yaml
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from launcher.config.compose import compose
 from launcher.errors import RequestError

@@ -1,8 +1,7 @@
 import dataclasses
 
 import pytest
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 
 from launcher.config.compose import compose
 from launcher.config.sources import options_of

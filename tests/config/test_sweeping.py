@@ -1,7 +1,6 @@
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from launcher.config.compose import Composer, compose
 from launcher.config.overrides import parse_overrides

@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from launcher.config.units import format_mib, format_minutes, format_slurm_time, parse_mib, parse_minutes
 from launcher.errors import RequestError

@@ -3,13 +3,12 @@
 import functools
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import tiny
 from launcher.api import RequestError
-from retorta_ml.data.encoding import IGNORED, Encoder
 from retorta_ml.data.examples import Example
+from retorta_ml.data.tokenizing import IGNORED, Encoder
 
 CHAT = [
     {"role": "system", "content": "Seja breve."},

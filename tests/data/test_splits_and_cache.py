@@ -4,9 +4,9 @@ import pytest
 
 import tiny
 from launcher.api import Config, Data, RequestError
-from retorta_ml.data.encoding import Encoder
 from retorta_ml.data.splits import survey
 from retorta_ml.data.token_cache import tokenize
+from retorta_ml.data.tokenizing import Encoder
 from support import write_jsonl
 
 ROWS = [{"prompt": f"Quanto é {n}?", "response": "É muito." * (n % 7 + 1)} for n in range(1200)]

@@ -31,7 +31,7 @@ def test_the_student_learns_and_its_test_loss_is_what_numpy_makes_of_the_saved_w
     pq.write_table(pa.table({"prompt": prompts, "answer": ["a", "b"]}), retorta.folder / "data/test.parquet")
     retorta(*MLP, "name=a")
     valid = [event["loss"] for event in retorta.events("a", "eval") if event["split"] == "valid"]
-    assert len(valid) == 10
+    assert len(valid) == 11
     assert valid[-1] < valid[0] / 2
 
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
@@ -48,7 +48,7 @@ def test_the_student_learns_and_its_test_loss_is_what_numpy_makes_of_the_saved_w
 
 
 def test_a_stopped_run_ends_with_the_weights_of_an_undisturbed_one(retorta):
-    words = (*MLP, "job.teacher_hidden=64", "job.student_hidden=16", "train.batch_size=1", "train.epochs=15")
+    words = (*MLP, "job.teacher_hidden=64", "job.student_hidden=16", "train.batch_size=1", "train.eval_steps=50")
     process = retorta.start(*words, "name=stopped")
     wait_until(lambda: retorta.events("stopped", "eval"))
     os.killpg(process.pid, signal.SIGINT)

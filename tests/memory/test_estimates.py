@@ -7,12 +7,11 @@ import transformers
 
 import tiny
 from benchmarks.memory import CASES, MODELS, traced_row
-from retorta_ml.data.encoding import Encoder
 from retorta_ml.data.examples import Example
+from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.memory.lengths import estimate_lengths
 from retorta_ml.memory.shapes import read_shape
 from retorta_ml.models.locate import ModelFiles
-from retorta_ml.training.batches import size_of
 
 
 @pytest.mark.slow
@@ -36,7 +35,7 @@ def test_parameters_are_counted_from_the_saved_config(kind, tmp_path):
 def test_lengths_are_near_the_encoders(kind, models):
     files, examples = ModelFiles(kind, models[kind], None), [Example(**row) for row in tiny.sample_rows()]
     encoded = Encoder(transformers.AutoTokenizer.from_pretrained(files.folder), files.family, 512).encode(examples)
-    sizes = [size_of(example, files.family) for example in encoded]
+    sizes = [example.size(files.family) for example in encoded]
     lengths = estimate_lengths(examples, files, 512, is_whole=True)
     allowance = 24 * files.has_chat_template  # for a system prompt, which this template lacks
     expected = max(sizes) + allowance, sum(sizes) / len(sizes) + allowance

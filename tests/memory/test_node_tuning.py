@@ -10,11 +10,11 @@ import torch
 
 import tiny
 from benchmarks.memory_trace import LiveBytes
-from launcher.api import Config, Job, JobError, Memory, Refit, Train
+from launcher.api import Job, JobError, Memory, Train
 from retorta_ml.memory import probes
-from retorta_ml.memory.readings import host_memory
+from retorta_ml.memory.readings import with_mapped_weights
 from retorta_ml.memory.sizing import USEFUL_TOKENS, Sizing, confirm_sizing
-from retorta_ml.memory.tuning import decide, tune_memory
+from retorta_ml.memory.tuning import Needs, decide, tune_memory
 from retorta_ml.memory.watch import MemoryWatch
 from retorta_ml.models.loading import Model
 from retorta_ml.models.network import Network
@@ -23,12 +23,12 @@ MIB = 2**20
 
 
 class Node:
-    """As much of a job as tuning uses."""
+    """An allocation and a reporter, as far as tuning uses them."""
 
     device, cpus, shrinks, offers = "cpu", 1, 0, False
 
     def __init__(self, limit=2**40, used=0, source="cgroup", **train):
-        self.config = Config(train=Train(optimizer="adamw", **train), refit=Refit(mode="never"))
+        self.train = Train(optimizer="adamw", **train)
         self.reading, self.events, decisions = Memory(limit, used, source), [], {}
         self.remember, self.recall = decisions.__setitem__, decisions.get
 
@@ -37,8 +37,9 @@ class Node:
 
     warn = Job.warn
 
-    def offer_to_shrink(self):
-        self.offers = True
+    def tune(self, model, longest):
+        limit, self.offers = tune_memory(model, self.train, Needs(longest, shrinks=self.shrinks), self, self)
+        return limit
 
     def event(self, name, _message, /, **details):
         self.events.append(types.SimpleNamespace(name=name, **details))
@@ -88,37 +89,37 @@ def test_trial_steps_shrink_first_and_recompute_last(room, may_recompute, expect
 @pytest.mark.parametrize("kind", ["gpt2", "t5", "bert-teacher"])
 def test_probes_leave_weights_gradients_and_generator_alone(kind):
     model = model_of(kind)
-    weights = {name: tensor.clone() for name, tensor in model.network.model.state_dict().items()}
+    weights = {name: tensor.clone() for name, tensor in model.network.module.state_dict().items()}
     generator = torch.get_rng_state()
-    tune_memory(Node(), model, 64, distils=False)
+    Node().tune(model, 64)
     probes.rehearse(model.network, 128, 64)
     assert torch.equal(torch.get_rng_state(), generator)
-    assert all(torch.equal(tensor, weights[name]) for name, tensor in model.network.model.state_dict().items())
-    assert all(parameter.grad is None for parameter in model.network.model.parameters())
-    assert not model.network.model.training
+    assert all(torch.equal(tensor, weights[name]) for name, tensor in model.network.module.state_dict().items())
+    assert all(parameter.grad is None for parameter in model.network.module.parameters())
+    assert not model.network.module.training
 
 
 @pytest.mark.parametrize(("kind", "depth"), [("gpt2", "n_layer"), ("llama", "num_hidden_layers"), ("t5", "num_layers")])
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_tiny_probes_foresee_a_whole_step(kind, depth, recomputes):
     model, node = model_of(kind, **{depth: 8}), Node(gradient_checkpointing=recomputes, batch_size=3)
-    tokens = tune_memory(node, model, 256, distils=False).tokens
+    tokens = node.tune(model, 256).tokens
     with LiveBytes() as live:
         probes.rehearse(model.network, tokens, 256)
-    foreseen = node.events[0].expected_peak_bytes - host_memory(node).used
+    foreseen = node.events[0].expected_peak_bytes - with_mapped_weights(node.memory()).used
     assert live.peak < foreseen < 4 * live.peak
 
 
 def test_a_small_budget_turns_checkpointing_on_and_a_smaller_is_refused_unprobed(monkeypatch):
-    monkeypatch.setattr("retorta_ml.memory.tuning.host_memory", Node.memory)
+    monkeypatch.setattr("retorta_ml.memory.tuning.with_mapped_weights", lambda memory: memory)
     model, node = model_of("gpt2", n_layer=8), Node(limit=32 * MIB)
-    tune_memory(node, model, 256, distils=False)
-    assert model.network.model.is_activation_checkpointing
+    node.tune(model, 256)
+    assert model.network.module.is_activation_checkpointing
     assert node.events[0].expected_peak_bytes <= 0.8 * 32 * MIB
 
     model = model_of("gpt2")
     with LiveBytes() as live, pytest.raises(JobError, match="more memory with mem="):
-        tune_memory(Node(limit=MIB), model, 256, distils=False)
+        Node(limit=MIB).tune(model, 256)
     assert live.peak == 0
 
 
@@ -126,16 +127,16 @@ def test_mapped_weights_count_before_they_are_read(tmp_path):
     path, node = tmp_path / "model.safetensors", Node()
     with path.open("w+b") as file:
         file.truncate(64 * MIB)
-        before = host_memory(node).used
+        before = with_mapped_weights(node.memory()).used
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as mapping:
-            assert host_memory(node).used - before == 64 * MIB
+            assert with_mapped_weights(node.memory()).used - before == 64 * MIB
             mapping[: 16 * MIB] = bytes(16 * MIB)  # now private, so the job's own reading has them
-            assert host_memory(node).used - before == 48 * MIB
+            assert with_mapped_weights(node.memory()).used - before == 48 * MIB
 
 
 def test_each_threshold_warns_once():
     node = Node(limit=100 * 2**30)
-    watch = MemoryWatch(node)
+    watch = MemoryWatch(node, node)
     for share in (50, 81, 85, 70, 91, 95, 82):
         watch.warn_if_full("GPU", share, 100)
         node.reading = Memory(100 * 2**30, share * 2**30, "cgroup")
@@ -155,6 +156,6 @@ def test_each_shrink_halves_what_a_step_can_fill_and_is_offered_while_it_helps(t
     node = Node(**train)
     for node.shrinks, expected in enumerate(limits):
         node.offers, model = False, model_of("gpt2")
-        limit = tune_memory(node, model, 100, distils=False)
-        assert (limit.tokens, limit.examples, model.network.model.is_activation_checkpointing) == expected
+        limit = node.tune(model, 100)
+        assert (limit.tokens, limit.examples, model.network.module.is_activation_checkpointing) == expected
         assert node.offers == (expected != limits[-1])

@@ -1,6 +1,5 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from launcher.node.readings import Card
 from launcher.node.visible_devices import resolve_visible

@@ -4,8 +4,7 @@ import sys
 
 import psutil
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from launcher.node import allocation, budget, cgroup, footprint
 from launcher.node.budget import Memory

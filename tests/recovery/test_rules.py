@@ -3,8 +3,7 @@
 import typing
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, Fault

@@ -4,8 +4,7 @@ import json
 import shutil
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from selenium import webdriver
 
 from launcher.results.charts import Line, make_chart

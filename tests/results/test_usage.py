@@ -1,8 +1,7 @@
 import dataclasses
 import json
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from launcher.config.compose import compose
 from launcher.config.schema import Config

@@ -14,7 +14,7 @@ from launcher.runtime.ranks import Rank
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["retorta_ml.training.stages", "peft", "bitsandbytes", "torch.distributed.fsdp"]
+    ["retorta_ml.stages.training", "peft", "bitsandbytes", "torch.distributed.fsdp"]
     + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5", "bert")]
 )
 

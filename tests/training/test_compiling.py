@@ -8,7 +8,7 @@ import torch
 
 from launcher.errors import Transient
 from results import COMPARABLE, assert_same_training
-from retorta_ml.models import head, network
+from retorta_ml.models import head, trainable
 from retorta_ml.training import compiling
 from support import events_of
 
@@ -42,7 +42,7 @@ def _doubling_gradients(graph, _inputs):
 
 
 def _compile_with(backend, _rank=None, patch=setattr):
-    for module in (head, network, compiling):
+    for module in (head, trainable, compiling):
         patch(module, "compiled", functools.cache(functools.partial(torch.compile, dynamic=True, backend=backend)))
 
 

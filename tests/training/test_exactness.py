@@ -9,16 +9,17 @@ from torch.nn.functional import cross_entropy, kl_div, mse_loss, softmax
 from torch.nn.utils.rnn import pad_sequence
 
 import tiny
-from retorta_ml.data.encoding import Encoder
 from retorta_ml.data.examples import Example
 from retorta_ml.data.splits import Split
 from retorta_ml.data.token_cache import tokenize
-from retorta_ml.memory import estimate
+from retorta_ml.data.tokenizing import Encoder
+from retorta_ml.memory.micro_batches import MicroBatchLimit
+from retorta_ml.models import chunks
+from retorta_ml.models.loading import Model
 from retorta_ml.models.network import Network
-from retorta_ml.training.batches import MicroBatchLimit
-from retorta_ml.training.losses import Distillation
-from retorta_ml.training.objective import Objective
-from retorta_ml.training.teacher import Teacher
+from retorta_ml.tasks.distillation import Distillation
+from retorta_ml.tasks.supervised import Supervised
+from retorta_ml.training.micro_batching import MicroBatcher
 
 CUTS = [MicroBatchLimit(10**6), MicroBatchLimit(70), MicroBatchLimit(10**6, examples=1)]
 STEP = list(range(7))
@@ -27,7 +28,7 @@ STEP = list(range(7))
 @pytest.fixture(autouse=True)
 def several_chunks(monkeypatch, request):
     if "hub" not in request.keywords:
-        monkeypatch.setitem(estimate.CHUNK_LOGITS, "cpu", 400 * 25)
+        monkeypatch.setitem(chunks.CHUNK_LOGITS, "cpu", 400 * 25)
 
 
 def family_of(kind):
@@ -84,14 +85,26 @@ def gradient(model):
     return flat
 
 
-def assert_exact(objective, tokens, loss, reference, tolerance=1e-9):
+def as_model(network):
+    labels = tiny.CLASSES[: network.logits_width] if network.family == "classifier" else None
+    return Model(None, network, range(network.rows), labels)  # of its tokenizer, only the size matters
+
+
+def supervised(network, **options):
+    return Supervised(as_model(network), None, **options)
+
+
+def backward(batcher, examples, scale=1.0):
+    return batcher.backward(batcher.share(examples), torch.full((), scale, device=batcher.task.network.device))
+
+
+def assert_exact(task, tokens, loss, reference, tolerance=1e-9):
     loss.backward()
     expected = gradient(reference)
     for limit in CUTS:
-        cut = Objective(objective.network, limit, objective.teacher, objective.distillation)
-        found = cut.backward(cut.prepare(tokens, STEP), torch.ones(()))
+        found = backward(MicroBatcher(task, limit), [tokens[index] for index in STEP])
         assert found.item() == pytest.approx(loss.item(), rel=tolerance)
-        assert (gradient(cut.network.model) - expected).norm() <= tolerance * expected.norm()
+        assert (gradient(task.network.module) - expected).norm() <= tolerance * expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -107,7 +120,7 @@ def test_fine_tuning(kind, packs, tmp_path):
     # Gemma takes its softmax, and Cohere its layer norm's gradient, in fp32 whatever the weights are.
     tolerance = 1e-6 if kind in ("capped", "multiplied") else 1e-9
     loss = cross_entropy(*plain_logits(reference, family, tokens))
-    assert_exact(Objective(network, CUTS[0]), tokens, loss, reference, tolerance)
+    assert_exact(supervised(network), tokens, loss, reference, tolerance)
 
 
 @pytest.mark.parametrize("name", ["kl", "reverse_kl", "jsd", "mse"])
@@ -120,13 +133,20 @@ def test_distillation(kind, name, tmp_path):
     taught = plain_logits(teacher, family, tokens)[0].detach()[:, :shared]
     loss = 0.3 * plain_distillation(name, logits, taught, 2.0) + 0.7 * cross_entropy(logits, targets)
     student, frozen = (Network(model, family, torch.float64, 64) for model in (copy.deepcopy(reference), teacher))
-    assert_exact(
-        Objective(student, CUTS[0], Teacher(frozen), Distillation(name, 2.0, 0.3, shared)),
-        tokens,
-        loss,
-        reference,
-    )
+    task = Distillation(as_model(student), as_model(frozen), None, loss=name, temperature=2.0, alpha=0.3)
+    assert_exact(task, tokens, loss, reference)
     assert all(parameter.grad is None for parameter in teacher.parameters())
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "bert"])
+def test_a_loss_of_ones_own(kind, tmp_path):
+    def smoothed(logits, targets):
+        return cross_entropy(logits, targets, label_smoothing=0.3, reduction="none")
+
+    family, reference = family_of(kind), make(kind)
+    tokens = tokens_for(family, tmp_path)
+    task = supervised(Network(copy.deepcopy(reference), family, torch.float64, 64), loss=smoothed)
+    assert_exact(task, tokens, smoothed(*plain_logits(reference, family, tokens)).mean(), reference)
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "t5", "bert"])
@@ -134,15 +154,10 @@ def test_recomputed_activations(kind, tmp_path):
     family, reference = family_of(kind), make(kind)
     tokens = tokens_for(family, tmp_path)
     network = Network(copy.deepcopy(reference), family, torch.float64, 64)
-    network.model.activation_checkpointing_enable({"use_reentrant": False})
-    for module in network.model.modules():  # layers recompute only while training, but dropout must stay off
+    network.module.activation_checkpointing_enable({"use_reentrant": False})
+    for module in network.module.modules():  # layers recompute only while training, but dropout must stay off
         module.training = hasattr(module, "gradient_checkpointing") and not hasattr(module, "dropout")
-    assert_exact(
-        Objective(network, CUTS[0]),
-        tokens,
-        cross_entropy(*plain_logits(reference, family, tokens)),
-        reference,
-    )
+    assert_exact(supervised(network), tokens, cross_entropy(*plain_logits(reference, family, tokens)), reference)
 
 
 def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_its_own_head(tmp_path):
@@ -154,12 +169,7 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_its_own_head(tm
     reference.register_forward_hook(shift)
     network = Network(copy.deepcopy(reference), "causal", torch.float64, 64)
     assert network.head.layer is None
-    assert_exact(
-        Objective(network, CUTS[0]),
-        tokens,
-        cross_entropy(*plain_logits(reference, "causal", tokens)),
-        reference,
-    )
+    assert_exact(supervised(network), tokens, cross_entropy(*plain_logits(reference, "causal", tokens)), reference)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-2), (torch.float16, 1e-2)])
@@ -168,7 +178,7 @@ def test_lower_precisions_stay_close_to_float64(dtype, tolerance, tmp_path):
     network = Network(copy.deepcopy(reference).float(), "causal", dtype, 64)
     assert network.packs
     loss = cross_entropy(*plain_logits(reference, "causal", tokens))
-    assert_exact(Objective(network, CUTS[0]), tokens, loss, reference, tolerance)
+    assert_exact(supervised(network), tokens, loss, reference, tolerance)
 
 
 @pytest.mark.hub
@@ -186,7 +196,7 @@ def test_in_fp32_a_real_model_is_as_close_to_float64_as_transformers_own_loss(tm
         cross_entropy(*plain_logits(model, "causal", tokens)).backward()
         gradients.append(gradient(model).double())
     exact, theirs = gradients
-    objective = Objective(Network(model, "causal", torch.float32, 64), CUTS[0])
-    objective.backward(objective.prepare(tokens, STEP), torch.ones(()))
+    task = supervised(Network(model, "causal", torch.float32, 64))
+    backward(MicroBatcher(task, CUTS[0]), [tokens[index] for index in STEP])
     ours = gradient(model).double()
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()

@@ -13,7 +13,7 @@ from launcher.errors import JobError, RequestError
 from launcher.runs.folder import RunFolder
 from launcher.runtime import worker
 from retorta_ml.export import merging
-from retorta_ml.training import stages
+from retorta_ml.stages import models as stage
 from support import events_of, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -37,14 +37,14 @@ def logits_of(model, tokenizer):
 @pytest.fixture
 def trained(train, monkeypatch):
     """A run, and its model's logits just before it was saved."""
-    save, seen = stages.save_result, []
+    save, seen = stage.save_model, []
 
     def look_and_save(job, model):
         with model.network.unpacked(), model.network.autocast():
-            seen.append(logits_of(model.network.model, model.tokenizer))
+            seen.append(logits_of(model.network.module, model.tokenizer))
         save(job, model)
 
-    monkeypatch.setattr(stages, "save_result", look_and_save)
+    monkeypatch.setattr(stage, "save_model", look_and_save)
     return lambda kind, *words: (train("job=finetune", f"job.model={{{kind}}}", "train.lr=1e-2", *words), seen[-1])
 
 

@@ -9,16 +9,14 @@ import threading
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from faulty import faulty_gpt2
 from launcher.api import Job, Train
 from launcher.errors import JobError
 from launcher.runtime.diagnosis import is_disk_full
 from results import COMPARABLE, assert_same_bits, assert_same_training, weights_of
-from retorta_ml.training import checkpoint_files
-from retorta_ml.training import checkpoints as checkpoints_module
+from retorta_ml.training import checkpoint_files, checkpoints as checkpoints_module
 from retorta_ml.training.checkpoints import Checkpoints
 from retorta_ml.training.optimizer import Updater
 from support import events_of

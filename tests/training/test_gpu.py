@@ -53,7 +53,7 @@ def test_distillation_follows_the_cpus_curve(train, kind, precision):
      ("llama", "refit.mode=always refit.new_tokens=37")],
 )  # fmt: skip
 def test_each_method_follows_the_cpus_curve_through_a_stop(train, caplog, monkeypatch, kind, method):
-    monkeypatch.setattr("retorta_ml.training.samples._NEW_TOKENS", 4)
+    monkeypatch.setattr("retorta_ml.stages.reporting._NEW_TOKENS", 4)
     words = *distilling(kind), *method.split(), "train.samples=1"
     train(*words, "device=cuda", stop_at=2)
     on_gpu, on_cpu = train(*words, "device=cuda"), train(*words)

@@ -10,16 +10,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tiny
 from gpus import NEEDS_CUDA, needs_card
 from launcher.api import Train
-from retorta_ml.memory import estimate
+from retorta_ml.memory.micro_batches import MicroBatchLimit
+from retorta_ml.models import chunks
 from retorta_ml.models.compiler import set_up_compiler
-from retorta_ml.models.head import Head
-from retorta_ml.models.loading import _add_lora
+from retorta_ml.models.head import ChunkedLoss, Head, label_loss
+from retorta_ml.models.loading import add_lora
 from retorta_ml.models.network import Network
-from retorta_ml.training.batches import MicroBatchLimit
-from retorta_ml.training.losses import Distillation, label_loss
-from retorta_ml.training.objective import Objective
+from retorta_ml.tasks.divergences import DistillationLoss
+from retorta_ml.training.micro_batching import MicroBatcher
 from retorta_ml.training.optimizer import Updater
-from test_exactness import STEP, family_of, gradient, make, plain_distillation, plain_logits, tokens_for
+from test_exactness import (
+    STEP,
+    backward,
+    family_of,
+    gradient,
+    make,
+    plain_distillation,
+    plain_logits,
+    supervised,
+    tokens_for,
+)
 
 pytestmark = NEEDS_CUDA
 
@@ -45,22 +55,22 @@ class Operations(TorchDispatchMode):
         return [call for call in self.calls if word in call[0]]
 
 
-def objective_of(kind, dtype=torch.bfloat16, **changes):
+def batcher_of(kind, dtype=torch.bfloat16, **changes):
     model = make(kind, torch.float32) if family_of(kind) == "classifier" else tiny.make_model(kind, **changes)
-    return Objective(Network(model.cuda(), family_of(kind), dtype, 64), MicroBatchLimit(10**6))
+    return MicroBatcher(supervised(Network(model.cuda(), family_of(kind), dtype, 64)), MicroBatchLimit())
 
 
-def take_step(objective, lengths):
-    examples = [objective.network.example(length, seed) for seed, length in enumerate(lengths)]
-    return objective.backward(objective.prepare(examples, range(len(examples))), torch.ones((), device="cuda"))
+def take_step(batcher, lengths):
+    examples = [batcher.task.network.example(length, seed) for seed, length in enumerate(lengths)]
+    return backward(batcher, examples)
 
 
 def assert_step_is_near_float64(kind, dtype, folder, *, compiles=False):
     family, reference = family_of(kind), make(kind)
     tokens, scale = tokens_for(family, folder), 256.0
     network = Network(copy.deepcopy(reference).float().cuda(), family, dtype, 64)
-    objective = Objective(network, MicroBatchLimit(10**6), compiles=compiles)
-    found = objective.backward(objective.prepare(tokens, STEP), torch.full((), scale, device="cuda"))
+    batcher = MicroBatcher(supervised(network), MicroBatchLimit(), compiles=compiles)
+    found = backward(batcher, [tokens[index] for index in STEP], scale)
     (loss := cross_entropy(*plain_logits(reference, family, tokens))).backward()
     expected = gradient(reference)
     assert network.packs
@@ -69,7 +79,7 @@ def assert_step_is_near_float64(kind, dtype, folder, *, compiles=False):
     with torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2):
         logits, targets = plain_logits(reference.float(), family, tokens)
     (scale * cross_entropy(logits.float(), targets)).backward()
-    ours, plain = ((gradient(model).cpu() / scale - expected).norm() for model in (network.model, reference))
+    ours, plain = ((gradient(model).cpu() / scale - expected).norm() for model in (network.module, reference))
     assert ours <= max(TOLERANCES[dtype] * expected.norm(), 2 * plain)
 
 
@@ -87,7 +97,7 @@ def test_so_do_compiled_layers(tmp_path):
 @EAGER_AND_COMPILED
 @pytest.mark.parametrize("name", ["labels", "kl", "reverse_kl", "jsd", "mse"])
 def test_each_loss_over_a_padded_vocabulary_in_chunks(name, compiles, monkeypatch):
-    monkeypatch.setitem(estimate.CHUNK_LOGITS, "cuda", 1003 * 10)
+    monkeypatch.setitem(chunks.CHUNK_LOGITS, "cuda", 1003 * 10)
     torch.manual_seed(0)
     layer, features = torch.nn.Linear(64, 1003).bfloat16().float(), torch.randn(50, 64).bfloat16().float()
     taught, targets = 3 * torch.randn(50, 1003), torch.randint(990, 1003, (50,))
@@ -96,14 +106,13 @@ def test_each_loss_over_a_padded_vocabulary_in_chunks(name, compiles, monkeypatc
     loss, arguments = label_loss, [targets.cuda()]
     if name != "labels":
         expected = 0.3 * plain_distillation(name, logits, taught.double(), 2.0) + 0.7 * expected
-        loss, arguments = Distillation(name, 2.0, 0.3, 1003).mixed_loss, [taught.cuda(), *arguments]
+        loss, arguments = DistillationLoss(name, 2.0, 0.3, 1003).mixed, [taught.cuda(), *arguments]
     expected.backward()
 
     head, factor = Head(torch.bfloat16, layer.cuda()), torch.full((), 1 / 50, device="cuda")
     assert head.projection().weight.shape == (1024, 64)
-    total, feature_grad = head.backward(
-        features.cuda(), loss, lambda rows: tuple(tensor[rows] for tensor in arguments), factor, compiles=compiles
-    )
+    chunked = ChunkedLoss(head, features.cuda(), loss, lambda rows: tuple(tensor[rows] for tensor in arguments))
+    total, feature_grad = chunked.differentiate(factor, compiles=compiles)
     assert total.item() / 50 == pytest.approx(expected.item(), rel=1e-3)
     for found, reference in zip((feature_grad, layer.weight.grad, layer.bias.grad), exact, strict=True):
         assert (found.cpu() - reference.grad).norm() <= 1e-2 * reference.grad.norm()
@@ -111,20 +120,22 @@ def test_each_loss_over_a_padded_vocabulary_in_chunks(name, compiles, monkeypatc
 
 @pytest.mark.parametrize(("kind", "attentions"), [("gpt2", 2), ("llama", 2), ("bert", 2), ("t5", 6)])
 def test_each_attention_is_one_call_whatever_the_number_of_examples(kind, attentions):
-    objective = objective_of(kind)
+    batcher = batcher_of(kind)
     with Operations() as seen:
-        take_step(objective, range(3, 30))
+        take_step(batcher, range(3, 30))
     assert len(seen.named("attention")) == 2 * attentions  # forward and backward
 
 
 @pytest.mark.parametrize(("dtype", "capability"), [(torch.float32, (8, 6)), (torch.float16, (7, 5))], ids=str)
 def test_without_flash_attention_memory_grows_only_with_the_length(dtype, capability, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
-    objective = objective_of("llama", dtype, num_hidden_layers=1)
+    batcher = batcher_of("llama", dtype, num_hidden_layers=1)
 
     def kept_bytes(length):
         before = torch.cuda.memory_allocated()
-        _features = objective.network.features(objective.network.collate([objective.network.example(length, 0)]))
+        _features = batcher.task.network.features(
+            batcher.task.network.collate([batcher.task.network.example(length, 0)])
+        )
         return torch.cuda.memory_allocated() - before
 
     with torch.nn.attention.sdpa_kernel(
@@ -134,7 +145,7 @@ def test_without_flash_attention_memory_grows_only_with_the_length(dtype, capabi
 
 
 def test_the_gradient_of_a_frequent_token_is_summed_in_fp32():
-    table = Network(tiny.make_model("llama").to("cuda", torch.bfloat16), "causal", torch.bfloat16, 64).model.model
+    table = Network(tiny.make_model("llama").to("cuda", torch.bfloat16), "causal", torch.bfloat16, 64).module.model
     with Operations() as seen:
         table.embed_tokens(torch.full((1000,), 7, device="cuda")).sum().backward()
     assert seen.named("embedding_dense_backward")
@@ -143,7 +154,7 @@ def test_the_gradient_of_a_frequent_token_is_summed_in_fp32():
 
 def test_lora_casts_no_activation_to_fp32_but_in_the_norms():
     model = tiny.make_model("llama").to("cuda", torch.bfloat16)
-    _add_lora(model, type("Files", (), {"family": "causal"}), 4)
+    add_lora(model, type("Files", (), {"family": "causal"}), 4)
     network = Network(model, "causal", torch.bfloat16, 64)
     with Operations() as seen:
         network.features(network.collate([network.example(20, 0)]))
@@ -153,14 +164,14 @@ def test_lora_casts_no_activation_to_fp32_but_in_the_norms():
 
 @pytest.mark.parametrize("kind", ["llama", "t5", "bert"])
 def test_nothing_in_a_step_waits_for_the_gpu(kind):
-    objective = objective_of(kind)
+    batcher = batcher_of(kind)
     updater = Updater(
-        list(objective.network.model.train().parameters()), Train(optimizer="adamw"), torch.bfloat16, print
+        list(batcher.task.network.module.train().parameters()), Train(optimizer="adamw"), torch.bfloat16, print
     )
-    objective.limit = MicroBatchLimit(50)
+    batcher.limit = MicroBatchLimit(50)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        loss = take_step(objective, range(20, 24))
+        loss = take_step(batcher, range(20, 24))
         updater.update(1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -172,13 +183,13 @@ def test_one_compilation_serves_all_layers_and_lengths():
 
     torch.compiler.reset()
     counters.clear()
-    objective = objective_of("llama", num_hidden_layers=3, vocab_size=403)
-    objective.network.model.train()
-    objective.compiles = True
-    take_step(objective, [16, 16])
+    batcher = batcher_of("llama", num_hidden_layers=3, vocab_size=403)
+    batcher.task.network.module.train()
+    batcher.compiles = True
+    take_step(batcher, [16, 16])
     assert counters["stats"]["unique_graphs"] == 2  # a layer, and the loss
     with torch.compiler.set_stance("fail_on_recompile"):
         for lengths in ([2], [32], [5, 9, 1], [60] * 100):
-            take_step(objective, lengths)
+            take_step(batcher, lengths)
         with pytest.raises(RuntimeError, match="recompile"):  # so the stance does notice
-            take_step(Objective(objective_of("gpt2").network, objective.limit, compiles=True), [16])
+            take_step(MicroBatcher(batcher_of("gpt2").task, batcher.limit, compiles=True), [16])

@@ -266,11 +266,11 @@ class TestTeacherCache:
         assert self.cached(second) == {"valid": (10, 0), "train": (86, 0)}
 
     def test_a_cached_teacher_is_not_run_in_any_step(self, train, monkeypatch):
-        from retorta_ml.training.teacher import Teacher
+        from retorta_ml.tasks.teacher import Teacher
 
         train(*self.EPOCHS)
-        prepared, prepare = [], Teacher.prepare
-        monkeypatch.setattr(Teacher, "prepare", lambda *args: prepared.append(prepare(*args)) or prepared[-1])
+        prepared, prepare = [], Teacher.collate
+        monkeypatch.setattr(Teacher, "collate", lambda *args: prepared.append(prepare(*args)) or prepared[-1])
         train(*self.EPOCHS, "train.lr=1e-3")
         assert {each.live for each in prepared} == {None}
 

@@ -4,16 +4,15 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from launcher.api import Train
+from retorta_ml.memory.micro_batches import MicroBatchLimit, cut
 from retorta_ml.models.packing import make_spans
 from retorta_ml.models.precision import choose_precision
-from retorta_ml.training.batches import MicroBatchLimit, cut, indices_of_step, steps_per_epoch
-from retorta_ml.training.cadence import plan_cadence, should_save
 from retorta_ml.training.meter import advise
-from retorta_ml.training.optimizer import Updater, lr_factor, total_norm
+from retorta_ml.training.optimizer import Updater, total_norm
+from retorta_ml.training.schedule import indices_of_step, lr_factor, plan_schedule, should_save, steps_per_epoch
 
 
 @given(
@@ -139,9 +138,9 @@ def test_auto_precision(capability, overflows, chosen):
     ("examples", "logging_steps", "save_steps"),
     [(600, 5, 18), (3000, 10, 93), (9000, 20, 281), (50_000, 50, 500), (10**6, 100, 500)],
 )
-def test_cadence_follows_the_data(examples, logging_steps, save_steps):
-    cadence = plan_cadence(Train(), examples)
-    assert (cadence.logging_steps, cadence.save_steps) == (logging_steps, save_steps)
+def test_schedule_follows_the_data(examples, logging_steps, save_steps):
+    schedule = plan_schedule(Train(), examples)
+    assert (schedule.logging_steps, schedule.save_steps) == (logging_steps, save_steps)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch.distributed import DistError
 
 import tiny
@@ -20,7 +19,6 @@ from ranked import on_ranks
 from results import COMPARABLE, assert_same_bits, assert_same_training
 from retorta_ml.distributed import joining, ranks
 from retorta_ml.distributed.gradients import Replicas
-from retorta_ml.training.batches import deal
 from support import events_of, write_jsonl
 
 GPT2 = ("job=finetune", "job.model={gpt2}")
@@ -49,7 +47,7 @@ EITHER = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 
 @given(st.lists(st.integers(1, 500)), st.integers(1, 9))
 def test_every_example_is_dealt_once_and_shares_are_even(sizes, hands):
-    dealt = deal(sizes, hands)
+    dealt = ranks.deal(sizes, hands)
     assert sorted(index for hand in dealt for index in hand) == list(range(len(sizes)))
     loads = [sum(sizes[index] for index in hand) for hand in dealt]
     assert len(loads) == hands
@@ -210,7 +208,7 @@ def _add_up_in_small_buckets(rank):
         torch.ones(()),
     ]
     tensors = [tensor.mul_(index + 10 * rank.number) for index, tensor in enumerate(tensors)]
-    with joining.joined(_job_of(rank)):
+    with joining.joined(rank.number, rank.world_size, "cpu", _job_of(rank)):
         ranks.add_up(tensors)
         listening = {found.laddr.ip for found in psutil.Process().net_connections() if found.status == "LISTEN"}
     return [tensor.unique().tolist() for tensor in tensors], listening
@@ -231,7 +229,7 @@ def _exchange_gradients(rank):
         story.extend(["bucket"] * async_op)
         return all_reduce(tensor, *options, async_op=async_op)
 
-    with joining.joined(_job_of(rank)):
+    with joining.joined(rank.number, rank.world_size, "cpu", _job_of(rank)):
         replicas = Replicas([unused, *layers.parameters()])
         torch.distributed.all_reduce = note_bucket
         layers[0].weight.register_hook(lambda _: story.append("first layer"))
@@ -255,7 +253,7 @@ def _join(rank, absence):
     joining._TRIAL_LIMIT_S = 2
     if absence == "stalls" and rank.number:
         ranks.add_up = lambda _: time.sleep(600)
-    with joining.joined(_job_of(rank)):
+    with joining.joined(rank.number, rank.world_size, "cpu", _job_of(rank)):
         return "joined"
 
 

@@ -4,17 +4,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import tiny
 from launcher.api import Job, Memory
 from retorta_ml import vocabulary as growth
-from retorta_ml.data.encoding import IGNORED, Encoded
-from retorta_ml.tokenizer import decision
-from retorta_ml.tokenizer.alignment import Alignment
-from retorta_ml.tokenizer.memory_guard import reason_to_skip
-from retorta_ml.training.losses import Distillation
+from retorta_ml.data.tokenizing import IGNORED, Encoded
+from retorta_ml.tasks.divergences import DistillationLoss
+from retorta_ml.tasks.teacher import Alignment
+from retorta_ml.training.refit_decision import Decider, reason_to_skip
 from support import events_of, write_jsonl
 
 pytestmark = pytest.mark.slow
@@ -102,7 +100,7 @@ def test_a_teacher_reads_only_its_own_ids_and_predicts_where_the_student_does(to
 
 def test_a_grown_tokens_probability_counts_for_its_first_part():
     probabilities = torch.tensor([[0.1, 0.2, 0.3, 0.15, 0.25]])
-    folded = Distillation("kl", 1, 1, 3, torch.tensor([0, 0])).student_log_probs(probabilities.log(), 1)
+    folded = DistillationLoss("kl", 1, 1, 3, torch.tensor([0, 0])).student_log_probs(probabilities.log(), 1)
     torch.testing.assert_close(folded.exp(), torch.tensor([[0.5, 0.2, 0.3]]))
 
 
@@ -149,7 +147,7 @@ def test_a_skipped_refit_does_not_run_and_stays_skipped_when_memory_is_ample_aga
 
 def test_memory_that_runs_short_midway_stops_workers_first_and_then_the_refit(train, monkeypatch):
     monkeypatch.setattr(Job, "cpus", 2)
-    monkeypatch.setattr(decision.memory_guard, "is_short", lambda job: True)
+    monkeypatch.setattr(Decider, "_is_short_of_memory", lambda _: True)
     run = train(*DISTILL, "refit.mode=always", "refit.workers=2")
     assert [event["event"] for event in events_of(run) if "refit" in event["event"]] == [
         "refit_fallback",

@@ -13,12 +13,32 @@ from typing import Any
 
 from launcher.api import Config, MissingInput, Preflight, RequestError, suggest
 from retorta_ml.data.digests import sampled_digest
-from retorta_ml.stages.program.folder import Folder, split_option
+from retorta_ml.stages.program.folder import Folder, split_option, survey
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(seed|run_dir|(?:job|data|train)\.\w+)\}")
 _IS_CODE = re.compile(r"""[\s'"();]""")  # as after `python -c`, where braces are the program's own
 _STARTERS = ("torchrun", "accelerate", "deepspeed", "mpirun", "mpiexec", "srun")
 _SAMPLED_FILES = 200
+
+
+def check_program(
+    preflight: Preflight, own_keys: Collection[str], *, include: list[str], exclude: list[str], max_code_bytes: int
+) -> None:
+    """Check `job.command`, and have the code around it frozen. It must name each `job.` key beyond `own_keys`."""
+    config, command, runs_dir = preflight.config, preflight.settings.command, Path(preflight.config.runs_dir)
+    _check_keys(config, own_keys)
+    _pin_data(preflight)
+    if preflight.is_frozen:
+        return
+    _check_command(config)
+    folder = preflight.once(survey, Path.cwd(), command, include, exclude, runs_dir, max_code_bytes)
+    preflight.copies, preflight.links = folder.copies, folder.links
+    config.job["command"] = _with_frozen_paths(command, folder, runs_dir)
+    preflight.notes.append(
+        f"The program starts in its run's work/, with copies of {len(folder.copies)} file(s) of code "
+        f"and links to the rest of {folder.root}."
+    )
+    preflight.notes += folder.warnings
 
 
 def search_path() -> str:
@@ -34,7 +54,7 @@ def fill_in(command: list[str], config: Config, run_dir: Path) -> list[str]:
     ]
 
 
-def check_keys(config: Config, declared: Collection[str]) -> None:
+def _check_keys(config: Config, declared: Collection[str]) -> None:
     """A key that the command does not name would change nothing, and is most likely mistyped."""
     if not (command := config.job["command"]):
         raise RequestError("job=script needs a command: add it after --, as in `job=script -- python train.py`.")
@@ -52,7 +72,7 @@ def check_keys(config: Config, declared: Collection[str]) -> None:
             raise RequestError(f"job.{key} is not a key of job=script, and no argument of the command names it: {fix}")
 
 
-def check_command(config: Config) -> None:
+def _check_command(config: Config) -> None:
     program, *arguments = config.job["command"]
     name = Path(program).name
     if config.ranks_per_node > 1 and (name in _STARTERS or "torch.distributed.run" in arguments[:2]):
@@ -91,7 +111,7 @@ def _check_script(script: Path, *, is_for_this_python: bool) -> None:
             raise RequestError(f"{script}, line {error.lineno}: {error.msg}; mend that line.") from None
 
 
-def with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> list[str]:
+def _with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> list[str]:
     """The program starts in the frozen folder, so paths of code must lead there, and `..` or `runs/NAME` must not."""
     frozen = {source: name for name, source in folder.copies.items()}
     words = []
@@ -107,7 +127,7 @@ def with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> lis
     return words
 
 
-def pin_data(preflight: Preflight) -> None:
+def _pin_data(preflight: Preflight) -> None:
     """Other files that a command names may be its outputs, so only `data.` keys count in the run's identity."""
     for name in ("train", "valid", "test"):
         if source := getattr(preflight.config.data, name):

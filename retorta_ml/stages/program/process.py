@@ -18,7 +18,7 @@ from typing import NoReturn
 import psutil
 
 from launcher.api import Job, JobError, Stopped
-from retorta_ml.stages.program.command import search_path
+from retorta_ml.stages.program.command import fill_in, search_path
 from retorta_ml.stages.program.folder import link_new_data
 
 _POLL_S = 0.2
@@ -29,7 +29,9 @@ _LOGS = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|core(\.\d+)?|l
 _RESERVED_EXIT = 74  # the supervisor takes it for a full disk
 
 
-def run_program(job: Job, command: list[str]) -> None:
+def run_program(job: Job, command: list[str], stop_signal: str = "TERM") -> None:
+    """In the run's `work/`, with each `{key}` filled in. The job ends as the program does."""
+    command = fill_in(command, job.config, job.path)
     (work := job.path / "work").mkdir(exist_ok=True)
     link_new_data(Path(json.loads((job.path / "run.json").read_bytes())["source"]), work)
     job.event("command", shlex.join(command), command=command)
@@ -49,7 +51,7 @@ def run_program(job: Job, command: list[str]) -> None:
             program.wait(_POLL_S)
         saves.note_if_due()
     if was_stopped := job.stop_requested:
-        _stop_all(job, signal.Signals[f"SIG{job.settings.stop_signal}"], guard)
+        _stop_all(job, signal.Signals[f"SIG{stop_signal}"], guard)
     saves.note()
     if was_stopped:  # whatever its status, since a program that has saved commonly exits with 0
         raise Stopped

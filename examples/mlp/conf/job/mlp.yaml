@@ -12,3 +12,6 @@ train:
   lr: 1e-3
   epochs: 10
   batch_size: 16
+  eval_steps: 5
+  optimizer: adam
+  precision: fp32

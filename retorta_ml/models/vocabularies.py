@@ -1,0 +1,30 @@
+"""Comparing two models' vocabularies from their files, without torch."""
+
+import json
+from pathlib import Path
+
+
+def knows_every_token(model: Path, other: Path) -> bool:
+    """Whether each of the other's ids means the same to the model."""
+    its, others = _file(model), _file(other)
+    return its.read_bytes() == others.read_bytes() or _read(others).items() <= _read(its).items()
+
+
+def _file(folder: Path) -> Path:
+    names = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+    return next(folder / name for name in names if (folder / name).is_file())
+
+
+def _read(file: Path) -> dict[str, int]:
+    if file.suffix == ".model":  # SentencePiece's own format: equal only as a whole
+        return {file.read_bytes().hex(): 0}
+    text = file.read_text(encoding="utf-8")
+    if file.suffix == ".txt":
+        return {token: index for index, token in enumerate(text.removesuffix("\n").split("\n"))}
+    spec = json.loads(text)
+    if file.name == "vocab.json":
+        return dict(spec)
+    vocabulary = spec["model"]["vocab"]
+    if isinstance(vocabulary, list):
+        vocabulary = {piece: index for index, (piece, _score) in enumerate(vocabulary)}
+    return {**vocabulary, **{token["content"]: token["id"] for token in spec.get("added_tokens", [])}}

@@ -1,0 +1,41 @@
+"""Taking up what the job was given: its CPUs, its GPU, and its place among the ranks."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from launcher.api import Job
+from retorta_ml.context import Allocation
+from retorta_ml.distributed.joining import joined
+
+
+@contextmanager
+def in_allocation(job: Job) -> Iterator[None]:
+    """Run the block on the job's own CPUs and GPU, with torch seeded, and together with the other ranks.
+
+    Left alone, torch and tokenizers start a thread for every core of the node, and CUDA takes GPU 0.
+    """
+    if job.device != "cpu":
+        if "PYTORCH_ALLOC_CONF" not in os.environ:
+            # Packed micro-batches all differ in size, which would fragment segments of a fixed size.
+            os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+        torch.cuda.set_device(job.device)
+        # From Hopper on, torch prefers cuDNN's attention, which takes up to a second to plan for each new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        if job.world_size > 1:
+            job.may_spin()
+    else:
+        # oneDNN, which multiplies in 16 bits, would keep a kernel and its buffers for each length that it meets.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
+    torch.set_num_threads(job.cpus)
+    os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
+    torch.manual_seed(job.config.seed)
+    with joined(job.rank, job.world_size, job.device, job):
+        yield
+
+
+def allocation_of(job: Job) -> Allocation:
+    return Allocation(job.device, job.cpus, job.config.nodes, job.cache_dir, job.memory)

@@ -1,0 +1,156 @@
+"""What is checked of a training job before it is queued. Nothing here imports torch."""
+
+from launcher.api import Config, Preflight, RequestError
+from retorta_ml.data.examples import SHAPES, Example
+from retorta_ml.memory.estimate import Method
+from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.vocabularies import knows_every_token
+from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, pin_model
+
+_NEEDS = {
+    "causal": "a causal model, which learns from prompts and responses, text or messages",
+    "seq2seq": "an encoder-decoder, which learns from prompts and responses",
+    "classifier": "an encoder, which learns from texts and labels",
+}
+
+
+def check_training(preflight: Preflight, key: str | None = None, teaching: Teaching | None = None) -> None:
+    """Refuse settings that cannot work. With a `key`, also pin the data and the model that `job.KEY` names."""
+    config, train = preflight.config, preflight.config.train
+    check_method(config)
+    if train.batch_size < config.world_size:
+        preflight.notes.append(
+            f"A step's {train.batch_size} example(s) leave {config.world_size - train.batch_size} of the "
+            f"{config.world_size} ranks without one: train.batch_size counts over all ranks, so raise it."
+        )
+    if key is None:
+        return _check_plain_module(preflight)
+    # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
+    needs_8bit_state = "train.optimizer" in config.planned and train.optimizer.endswith("_8bit")
+    is_quantized = train.quantize != "none" or bool(teaching and teaching.quantize != "none")
+    preflight.packages += PACKAGES + ["bitsandbytes"] * (needs_8bit_state or is_quantized)
+    data = check_data(preflight)
+    if teaching:
+        return _check_distillation(preflight, key, teaching, data)
+    return _check_trainable(config, _check_model(preflight, key, data))
+
+
+def check_refit(preflight: Preflight, key: str = "model") -> None:
+    """As `check_training`, for a job that only grows the vocabulary."""
+    config = preflight.config
+    if config.refit.every_samples:
+        raise RequestError("job=refit does not train, so refit.every_samples has nothing to count: drop it.")
+    _check_ranks(config)
+    if config.world_size > 1 and config.train.parallel != "fsdp":
+        preflight.notes.append(
+            "job=refit trains nothing, so one rank is as quick: more only help with train.parallel=fsdp."
+        )
+    preflight.packages += PACKAGES
+    check_data(preflight)
+    if pin_model(preflight, key).is_quantized:
+        raise RequestError(f"job.{key} is stored quantized: refit its unquantized model.")
+
+
+def check_method(config: Config) -> None:
+    _check_ranks(config)
+    train = config.train
+    if train.patience and config.refit.every_samples and config.refit.mode != "never":
+        raise RequestError("train.patience compares losses, which refit.every_samples would change: drop one of them.")
+    if train.quantize != "none" and not train.lora_rank:
+        raise RequestError("Quantized weights cannot be trained, only adapted: set train.lora_rank=auto.")
+    if train.parallel == "fsdp" and config.world_size > 1 and not Method.of(train).can_shard:
+        setting = (
+            f"train.quantize={train.quantize}" if train.quantize != "none" else f"train.optimizer={train.optimizer}"
+        )
+        raise RequestError(f"{setting} packs values in blocks, which train.parallel=fsdp cannot cut: drop one of them.")
+
+
+def _check_ranks(config: Config) -> None:
+    if config.gpus and config.device != "cpu" and config.ranks_per_node > config.gpus:
+        raise RequestError(
+            f"{config.ranks_per_node} ranks cannot share {config.gpus} GPU(s), as NCCL takes one for each: "
+            "drop ranks=, or ask for as many gpus=."
+        )
+
+
+def _check_plain_module(preflight: Preflight) -> None:
+    preflight.packages += ["torch", "transformers"]
+    train = preflight.config.train
+    asked = {"lora_rank": train.lora_rank, "dropout": train.dropout is not None, "parallel": train.parallel == "fsdp"}
+    for name, is_asked in (asked | {"gradient_checkpointing": train.gradient_checkpointing}).items():
+        if is_asked:
+            raise RequestError(
+                f"train.{name}={getattr(train, name)} is for transformers, and this job has none: drop it."
+            )
+
+
+def _check_distillation(preflight: Preflight, key: str, teaching: Teaching, data: DataSample) -> None:
+    teacher, layers = _check_model(preflight, teaching.key, data, is_teacher=True), teaching.student_layers
+    student = teacher if layers else _check_model(preflight, key, data)
+    _check_trainable(preflight.config, student, is_cut=bool(layers))
+    if layers and layers > (teacher.layers or 0):
+        raise RequestError(f"The teacher has {teacher.layers} layers: keep fewer with job.student_layers=.")
+    if teacher.family != student.family:
+        raise RequestError(f"The teacher is {teacher.family} and the student {student.family}: choose two of a kind.")
+    if teacher.family == "classifier" and not teacher.labels:
+        raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
+    if teacher.labels:
+        check_labels(data.examples, teacher.labels, "data.train", "the teacher")
+    if preflight.once(knows_every_token, teacher.tokenizer_folder, student.tokenizer_folder):
+        return
+    if not preflight.once(knows_every_token, student.tokenizer_folder, teacher.tokenizer_folder):
+        raise RequestError(
+            f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
+            "choose a student of the teacher's family, or cut one from it with job.student_layers=N."
+        )
+    if student.family != "causal" or teaching.loss == "mse":
+        raise RequestError(
+            "The student has tokens that the teacher lacks, which only a causal student under a loss other than "
+            "mse can align: refit the teacher instead, and the student will adopt its tokens."
+        )
+
+
+def _check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher: bool = False) -> ModelFiles:
+    """Pin a model, and see that it suits the data."""
+    config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
+    files, label = pin_model(preflight, key), f"job.{key}"
+    if shape not in SHAPES[files.family]:
+        raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
+    if shape == "messages" and not files.has_chat_template and not is_teacher:
+        raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
+    if files.max_positions and config.data.max_length > files.max_positions:
+        raise RequestError(
+            f"{label} reads {files.max_positions} tokens at most: set data.max_length={files.max_positions}."
+        )
+    if config.train.precision == "fp16" and files.overflows_fp16:
+        raise RequestError(f"{label} is a T5, which overflows fp16: use train.precision=bf16 or fp32.")
+    if files.family == "causal" and _prompts_fill(data.examples, files, config.data.max_length):
+        raise RequestError(
+            f"The prompts alone fill data.max_length={config.data.max_length} tokens, which leaves no answer "
+            "to learn: raise it, or shorten them."
+        )
+    return files
+
+
+def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -> bool:
+    prompts = [example.prompt or (example.texts()[0] if example.messages else "") for example in examples]
+    tokenizer_file = files.tokenizer_folder / "tokenizer.json"
+    # A token has at least a byte, so the tokenizer seldom has to be loaded.
+    if any(len(prompt.encode()) < max_length for prompt in prompts) or not tokenizer_file.is_file():
+        return False
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    tokenizer.no_padding()
+    return all(len(tokenizer.encode(prompt[: 20 * max_length])) >= max_length for prompt in prompts)
+
+
+def _check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:
+    if files.is_quantized and (files.base or is_cut or not config.train.lora_rank):
+        way = "start from its unquantized model" if files.base or is_cut else "adapt it with train.lora_rank=16"
+        raise RequestError(f"{files.name} is stored quantized, so its weights cannot be trained: {way}.")
+    if config.train.quantize != "none" and (files.base or is_cut):
+        raise RequestError(
+            "A LoRA result or a cut model is saved with its adapter merged, which quantized weights cannot hold: "
+            "drop train.quantize."
+        )

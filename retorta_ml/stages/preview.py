@@ -1,0 +1,87 @@
+"""What `retorta data` prints: the data as a job will see it."""
+
+import dataclasses
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.text import Text
+
+from launcher.api import Config
+from retorta_ml.data.examples import SHAPES, Example
+from retorta_ml.data.reading import open_readers
+from retorta_ml.data.splits import survey
+from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
+from retorta_ml.models.locate import locate
+
+_ENCODED_EXAMPLES = 10_000  # enough for a histogram, and light enough for a login node
+_BINS, _BAR_WIDTH, _SHOWN_CLASSES = 10, 40, 20
+_TRAINED = "bold green"
+
+
+def show_data(config: Config, settings: Any, key: str = "model", *, as_json: bool = False) -> None:
+    """Tokens are those of the model that `job.KEY` names."""
+    readers = open_readers(config.data)
+    if as_json:
+        for example in readers["train"]:
+            fields = {name: value for name, value in dataclasses.asdict(example).items() if value is not None}
+            print(json.dumps(fields, ensure_ascii=False))
+        print(f"data.train: {readers['train'].describe()}", file=sys.stderr)
+        return
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    splits = survey(config, sample_size=_ENCODED_EXAMPLES)
+    for name, reader in readers.items():
+        console.print(f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.describe()}")
+    console.print(*splits.notes, *(f"warning: {warning}" for warning in splits.warnings), sep="\n")
+    if splits.labels:
+        counts = Counter(example.label for example in splits.sample).most_common(_SHOWN_CLASSES)
+        console.print(f"{len(splits.labels)} classes: " + ", ".join(f"{label} ({n:,})" for label, n in counts))
+
+    files = locate(getattr(settings, key), f"job.{key}", download=False)
+    if readers["train"].columns.shape not in SHAPES[files.family]:
+        console.print(f"\n{files.name} cannot learn from these columns: name a model that can with job.{key}=.")
+        return
+    tokenizer = files.load_tokenizer(trust_remote_code=settings.trust_remote_code)
+    encoder = Encoder(tokenizer, files.family, config.data.max_length, splits.labels)
+    encoded = encoder.encode(splits.sample)
+    kept = [(example, tokens) for example, tokens in zip(splits.sample, encoded, strict=True) if tokens.target_count]
+    scope = "a sample of " if len(encoded) == _ENCODED_EXAMPLES else ""
+    console.print(f"\nTokens of {scope}{len(encoded):,} training examples, for {files.name}, before any refit:")
+    console.print(*_histogram([tokens.full_length for tokens in encoded]), sep="\n")
+    console.print(
+        f"At data.max_length={encoder.max_length}: {sum(tokens.truncated for _, tokens in kept):,} truncated, "
+        f"{len(encoded) - len(kept):,} dropped with nothing left to learn."
+    )
+    if kept:
+        console.print("\nAn example, with the trained part between ⟦ and ⟧:", _highlight(encoder, *kept[0]), sep="\n")
+
+
+def _histogram(lengths: list[int]) -> list[str]:
+    edges = np.unique(np.linspace(min(lengths), max(lengths) + 1, _BINS + 1).round().astype(int))
+    counts = np.histogram(lengths, edges)[0]
+    return [
+        f"{low:>7,}-{high - 1:<7,} {count:>6,} {'█' * int(np.ceil(_BAR_WIDTH * count / counts.max()))}".rstrip()
+        for low, high, count in zip(edges, edges[1:], counts, strict=False)
+    ]
+
+
+def _highlight(encoder: Encoder, example: Example, encoded: Encoded) -> Text:
+    def decode(ids: list[int]) -> str:
+        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", encoder.tokenizer.decode(ids))
+
+    inputs, targets = encoded.inputs.tolist(), encoded.targets.tolist()
+    if encoder.family != "causal":
+        answer = decode(targets) if example.label is None else example.label
+        return Text.assemble(decode(inputs), "\n", (f"⟦{answer}⟧", _TRAINED))
+    tokens = inputs + [target for target in targets[-1:] if target != IGNORED]
+    marked = zip(tokens, [False, *(target != IGNORED for target in targets)], strict=False)
+    text = Text()
+    for is_trained, run in itertools.groupby(marked, key=lambda pair: pair[1]):
+        written = decode([token for token, _ in run])
+        text.append(f"⟦{written}⟧" if is_trained else written, _TRAINED if is_trained else None)
+    return text

@@ -1,0 +1,72 @@
+"""What a run is told of its training, beyond what the loop itself records."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from launcher.api import Config, Job
+from retorta_ml.context import Reporter
+from retorta_ml.data.tokenizing import Encoded
+from retorta_ml.generation import answer
+from retorta_ml.tasks.distillation import Distillation
+from retorta_ml.tasks.supervised import TokenTask
+from retorta_ml.tasks.task import Task
+
+_NEW_TOKENS, _DEBUG_NEW_TOKENS = 48, 8
+_LABELS = {"loss": "Validation loss", "macro_f1": "Macro F1", "perplexity": None, "kl": None}
+_SHARES = ("accuracy", "macro_f1", "agreement")
+
+
+class Preliminary:
+    """Reports a training that comes before the job's main one, without mixing their curves or decisions."""
+
+    def __init__(self, job: Job, name: str) -> None:
+        self._job, self._name = job, name
+        self.alive, self.log, self.warn, self.progress = job.alive, job.log, job.warn, job.progress
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._job.stop_requested
+
+    def event(self, event: str, message: str | None = None, /, **details: Any) -> None:
+        if event == "checkpoint":  # which recovery counts as progress, though not in the main training's steps
+            self._job.event(event, f"{self._name}: {message}", **details | {"step": None})
+        else:
+            self._job.event(f"{self._name}_{event}", message, **details)
+
+    def report(self, **metrics: Any) -> None:
+        self._job.report(**{f"{self._name}_{figure}": value for figure, value in metrics.items()})
+
+    def remember(self, name: str, value: Any) -> None:
+        self._job.remember(f"{self._name}-{name}", value)
+
+    def recall(self, name: str) -> Any:
+        return self._job.recall(f"{self._name}-{name}")
+
+
+def describe_figures(job: Job, task: Task[Any]) -> None:
+    """Runs are ranked by the first. A loss per token would favour the vocabulary with the shortest tokens."""
+    for name in sorted(task.figures, key=lambda name: name != "bits_per_byte"):
+        label = _LABELS.get(name, name.replace("_", " ").capitalize())
+        job.describe_figure(f"valid_{name}", better=task.figures[name], label=label, is_share=name in _SHARES)
+    for name, better in task.figures.items():
+        job.describe_figure(f"test_{name}", better=better, label="Test loss" if name == "loss" else None)
+
+
+def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:
+    """A loss does not show what a model says: the first validation examples, as it and any teacher answer them."""
+    encoder, new_tokens = task.encoder, _DEBUG_NEW_TOKENS if config.debug else _NEW_TOKENS
+    try:
+        usable = (example for example in task.splits.valid if encoder.encode([example])[0].target_count)
+        for example in itertools.islice(usable, config.train.samples):
+            ids, prompt, expected = encoder.encode_prompt(example)
+            answers = {"answer": answer(task.network, ids, new_tokens, task.model)}
+            if isinstance(task, Distillation):
+                read = task.teacher.view(Encoded(np.array(ids, np.int32), np.zeros(len(ids), np.int32))).inputs.tolist()
+                answers["teacher_answer"] = answer(task.teacher.network, read, new_tokens, task.model)
+            if answers["answer"] is not None:
+                shown = f"{prompt[-100:]!r} -> {answers['answer']!r}"
+                reporter.event("sample", shown, prompt=prompt, expected=expected, **answers)
+    except Exception as error:  # a trained model is not to be lost over its illustrations
+        reporter.warn(f"No sample answers could be generated: {error!r}")

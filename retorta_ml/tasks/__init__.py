@@ -1,0 +1,1 @@
+"""What a step reads, its loss, and how it is judged."""

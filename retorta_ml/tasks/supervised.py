@@ -1,0 +1,116 @@
+"""Training a transformer on the answers or classes in its data."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from launcher.api import JobError
+from retorta_ml.context import Reporter
+from retorta_ml.data.splits import Splits
+from retorta_ml.data.token_cache import Tokens, tokenize
+from retorta_ml.data.tokenizing import Encoded, Encoder
+from retorta_ml.distributed import ranks
+from retorta_ml.evaluation import classification_figures, count_by_class, language_figures
+from retorta_ml.models.batch import Batch
+from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
+from retorta_ml.models.loading import Model
+from retorta_ml.models.network import Network
+from retorta_ml.tasks.task import Task, add_up
+
+
+class TokenTask(Task[Encoded]):
+    """Of a transformer. Its figure `loss` is always the labels' cross entropy, so that it compares across jobs."""
+
+    unit = "tokens"
+    network: Network
+    data: Mapping[str, Tokens]
+    encoder: Encoder
+    keeps_old_tokens = False
+    """Whether another model must still read the text in the old tokens, once the vocabulary has grown."""
+
+    def __init__(self, model: Model, splits: Splits) -> None:
+        super().__init__(model.network, {})
+        self.model, self.splits = model, splits
+        if self.network.family == "classifier":
+            self.figures = {"loss": "lower", "accuracy": "higher", "macro_f1": "higher"}
+        else:
+            self.figures = {"loss": "lower", "perplexity": "lower", "bits_per_byte": "lower"}
+        full, adapted = (3e-4, 1e-3) if self.network.family == "seq2seq" else (5e-5, 3e-4)
+        self.default_lr = adapted if model.adapter else full
+
+    def tokenize(self, max_length: int, cache_dir: Path, reporter: Reporter) -> None:
+        """Fill `data`, and again whenever the tokenizer has grown."""
+        self.encoder, data = self._make_encoder(max_length), {}
+        with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
+            for split in self.splits:
+                tokens = data[split.name] = tokenize(split, self.encoder, cache_dir)
+                described = f"{split.name}: {tokens.counts.describe(max_length)}"
+                reporter.event("tokens", described, split=split.name, **dataclasses.asdict(tokens.counts))
+                if not len(tokens):
+                    raise JobError(
+                        f"No {split.name} example has any of its answer within data.max_length={max_length} "
+                        "tokens: raise it, or shorten the prompts."
+                    )
+        if not self.data:  # grown tokens could make room for a dropped example, which would shift the data's order
+            self.splits = self.splits.without_training_examples(data["train"].dropped)
+        self.data = data
+
+    def obstacle_to_growth(self) -> str | None:
+        return None
+
+    def note_growth(self, parts: list[list[int]]) -> None:
+        """The tokenizer has a further token for each of these runs of older ones."""
+
+    def count(self, example: Encoded) -> int:
+        return example.target_count
+
+    def size(self, example: Encoded) -> int:
+        return example.size(self.network.family)
+
+    def summarize(self, sums: Mapping[str, Tensor], count: int) -> dict[str, float]:
+        means = super().summarize({name: total for name, total in sums.items() if name in self.figures}, count)
+        if self.network.family == "classifier":
+            return means | classification_figures(sums)
+        return means | language_figures(means["loss"], count, float(sums["bytes"]))
+
+    def _make_encoder(self, max_length: int) -> Encoder:
+        return Encoder(self.model.tokenizer, self.network.family, max_length, self.model.labels)
+
+    def _measure(
+        self, batch: Batch, features: Tensor, more: Callable[[Tensor, slice], dict[str, Tensor]] = lambda *_: {}
+    ) -> dict[str, Any]:
+        """`more` gives further sums, from a chunk's logits and its rows."""
+        head, is_classifier = self.network.head, self.network.family == "classifier"
+        project = head.projection()
+
+        def measure_chunk(rows: slice) -> dict[str, Tensor]:
+            logits, targets = head.finish(project(features[rows])), batch.targets[rows]
+            counts = count_by_class(logits, targets) if is_classifier else {}
+            return {"loss": label_loss(logits, targets)} | counts | more(logits, rows)
+
+        sums = add_up(map(measure_chunk, head.chunks(features)))
+        if is_classifier:
+            return sums
+        answers = self.model.tokenizer.backend_tokenizer.decode_batch([example.answer() for example in batch.examples])
+        return sums | {"bytes": sum(len(text.encode()) for text in answers)}
+
+
+class Supervised(TokenTask):
+    """`loss(logits, targets)` gets a row of logits and an id for each target, and gives their losses or their sum."""
+
+    def __init__(self, model: Model, splits: Splits, loss: Loss = label_loss) -> None:
+        super().__init__(model, splits)
+        self.loss_of_logits = loss
+
+    def collate(self, examples: Sequence[Encoded]) -> Batch:
+        return self.network.collate(examples)
+
+    def loss(self, batch: Batch) -> ChunkedLoss:
+        features = self.network.features(batch)
+        return ChunkedLoss(self.network.head, features, self.loss_of_logits, lambda rows: (batch.targets[rows],))
+
+    def measure(self, batch: Batch) -> dict[str, Any]:
+        return self._measure(batch, self.network.features(batch))

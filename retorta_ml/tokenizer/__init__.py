@@ -1,1 +1,0 @@
-"""The refit: growing a vocabulary on the user's text."""

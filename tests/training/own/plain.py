@@ -1,0 +1,55 @@
+"""A job with a plain torch module. Its keys choose what it does, and what it does wrong."""
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from retorta_ml import api as ml
+
+
+def make_data(count, seed):
+    points = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return [{"point": point, "label": int(point[0] * point[1] > 0)} for point in points]
+
+
+def make_module(noisy):
+    middle = [nn.BatchNorm1d(16), nn.Dropout(0.2)] if noisy else []
+    return nn.Sequential(nn.Linear(4, 16), *middle, nn.Tanh(), nn.Linear(16, 2))
+
+
+class Classifying(ml.Task):
+    figures = {"accuracy": "higher", "loss": "lower"}  # noqa: RUF012
+
+    def __init__(self, module, options):
+        super().__init__(module, {"train": make_data(30, 0), "valid": make_data(70, 1), "test": make_data(5, 2)})
+        self.module, self.options = module, options
+
+    def batch(self, step, examples):
+        if "generating" not in self.options:
+            return examples
+        with torch.no_grad():  # depends on the weights and on chance, as a student's own answers would
+            shift = self.module[0].bias[:4].cpu()
+        return [example | {"point": example["point"] + shift + torch.randn(4) / 10} for example in examples]
+
+    def loss(self, batch):
+        if "cramped" in self.options and len(batch["label"]) > 2 and self.module.training:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        reduction = "mean" if "mean" in self.options else "sum"
+        return cross_entropy(self.module(batch["point"]), batch["label"], reduction=reduction)
+
+    def measure(self, batch):
+        right = self.module(batch["point"]).argmax(-1) == batch["label"]
+        return {"loss": self.loss(batch), "right" if "misnamed" in self.options else "accuracy": right.sum()}
+
+
+def run(job):
+    options = job.settings.options.split("+")
+    with ml.in_allocation(job):
+        module = make_module("noisy" in options)
+        if "twice" in options:
+            ml.train(job, Classifying(module, options), name="" if "unnamed" in options else "first", epochs=2)
+        ml.train(job, Classifying(module, options))
+    if job.rank == 0:
+        with job.saving_model() as folder:
+            save_file(module.state_dict(), folder / "model.safetensors")
