@@ -16,11 +16,15 @@ from omegaconf.errors import OmegaConfBaseException
 from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, options_of, read_yaml
 from launcher.errors import RequestError, first_line
 
+# Hydra's own, for running an application. Loading them would double the time of a merge.
+_UNUSED_GROUPS = ("output", "launcher", "sweeper", "help", "hydra_help", "hydra_logging", "job_logging", "env")
+
 
 def merge_files(choices: dict[str, str]) -> tuple[Any, dict[str, str | None]]:
     """Their values, and the option that each group ended with."""
+    unused = ({f"override hydra/{group}": None} for group in _UNUSED_GROUPS)
     root = {
-        "defaults": ["_self_", *({group: option} for group, option in GROUP_DEFAULTS.items())],
+        "defaults": ["_self_", *({group: option} for group, option in GROUP_DEFAULTS.items()), *unused],
         "hydra": {"searchpath": [f"{_ConfFolders.scheme()}://conf"]},
     }
     ConfigStore.instance().store("retorta_root", root)
