@@ -25,5 +25,6 @@ dependencies:
       - rich>=13.7
       - safetensors>=0.6
       - submitit==1.5.4
+      - tensorboardX>=2.6
       - tokenizers>=0.23
       - transformers>=5.27,<6

@@ -20,7 +20,7 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
-from launcher.runs import folder, sweeps
+from launcher.runs import folder
 from launcher.runs.follow import watch
 from launcher.runs.status import Status, read_status
 
@@ -100,7 +100,7 @@ def get_run(name: str, runs_dir: str | os.PathLike[str] = "runs") -> Run:
 def list_runs(name: str | None = None, runs_dir: str | os.PathLike[str] = "runs") -> list[Run]:
     """The points of the sweep of that name, or else all runs, oldest first."""
     path = Path(runs_dir).expanduser().resolve()
-    return [Run(run.path) for run in (sweeps.find_runs(path, name) if name else folder.list_runs(path))]
+    return [Run(run.path) for run in (folder.find_runs(path, name) if name else folder.list_runs(path))]
 
 
 def _words(settings: Sequence[str], command: Sequence[str]) -> list[str]:

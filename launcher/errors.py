@@ -1,7 +1,8 @@
 """The ways a command or a job ends early. Each message is a sentence with the cause and the fix."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class RequestError(Exception):
@@ -44,3 +45,11 @@ def is_out_of_gpu_memory(error: BaseException) -> bool:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+@contextlib.contextmanager
+def refusing_os_errors(action: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RequestError(f"Cannot {action} ({error.strerror}): {fix}.") from None

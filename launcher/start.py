@@ -35,7 +35,7 @@ def main() -> None:
             request = plan_request(dataclasses.replace(request, live=live), run)
         if not run.exists():
             freeze.Freezer().create(request, run)
-        elif all(attempt.outcome != "completed" for attempt in run.attempts()):
+        elif not run.has_completed():
             freeze.update(request.config, run)  # this may be a new script, with more memory or time
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)

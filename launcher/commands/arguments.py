@@ -6,8 +6,7 @@ from pathlib import Path
 from launcher.config.overrides import is_override, parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.runs.folder import RunFolder, list_runs
-from launcher.runs.sweeps import find_runs
+from launcher.runs.folder import RunFolder, find_runs, list_runs
 
 
 def add_run_arguments(parser: argparse.ArgumentParser, help: str) -> None:

@@ -9,7 +9,7 @@ from launcher.config.units import format_bytes
 from launcher.results.cleaning import Item, remove, size_of, survey
 from launcher.results.history import read_histories
 from launcher.results.tables import format_table
-from launcher.runs.folder import list_runs
+from launcher.runs.folder import CACHE_FOLDER, list_runs
 
 EXAMPLES = """\
   retorta clean                      show what would go: completed runs' checkpoints, and the caches
@@ -29,21 +29,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     items = _survey(args.runs, stopped=args.stopped)
     sizes = {item: size for item in items if (size := size_of(item.path)) or item.path.is_symlink()}
-    doomed = [item for item in sizes if not item.kept_because]
+    removable = [item for item in sizes if not item.kept_because]
     if not args.json:
         _print_table(sizes, "remove" if args.yes else "would remove")
-    if args.yes and doomed:
+    if args.yes and removable:
         # Measuring can take minutes on a network file system, and a run may have been continued meanwhile.
         still = set(_survey(args.runs, stopped=args.stopped))
-        doomed = [item for item in doomed if item in still]
-        for item in doomed:
+        removable = [item for item in removable if item in still]
+        for item in removable:
             remove(item)
-    total = _format_size(sum(sizes[item] for item in doomed))
+    total = _format_size(sum(sizes[item] for item in removable))
     if args.json:
         for item, size in sizes.items():
             shown = {"path": str(item.path), "bytes": size, "kept_because": item.kept_because}
-            print_json(shown | {"removed": args.yes and item in doomed})
-    elif doomed:
+            print_json(shown | {"removed": args.yes and item in removable})
+    elif removable:
         print(f"Freed {total}." if args.yes else f"Nothing was removed: add --yes to free {total}.")
     else:
         print("Nothing to remove.")
@@ -54,9 +54,9 @@ def _survey(words: list[str], *, stopped: bool) -> list[Item]:
     runs, were_named = select_runs(words)
     runs_dir = split_words(words)[0]
     folders = dict.fromkeys([runs_dir, *(run.path.parent for run in runs)])
-    everyone = read_histories([*runs, *(run for folder in folders for run in list_runs(folder))])
-    cache = runs_dir / ".retorta-cache" if runs and not were_named else None
-    return survey(everyone[: len(runs)], everyone, cache, stopped=stopped)
+    all_runs = read_histories([*runs, *(run for folder in folders for run in list_runs(folder))])
+    cache = runs_dir / CACHE_FOLDER if runs and not were_named else None
+    return survey(all_runs[: len(runs)], all_runs, cache, stopped=stopped)
 
 
 def _print_table(sizes: dict[Item, int], verb: str) -> None:

@@ -5,9 +5,10 @@ import sys
 
 from launcher.commands.arguments import add_ranking_argument, add_run_arguments, select_runs
 from launcher.commands.output import print_json
+from launcher.config.overrides import format_setting
 from launcher.errors import RequestError
 from launcher.results.comparison import Comparison, brief_setting, compare
-from launcher.results.history import History, format_figure, format_setting, is_number, read_histories
+from launcher.results.history import History, format_figure, is_number, read_histories
 from launcher.results.tables import Cell, format_csv, format_table, printable
 
 EXAMPLES = """\

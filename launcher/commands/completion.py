@@ -13,12 +13,11 @@ from launcher.commands.arguments import split_words
 from launcher.commands.parser import VERBS, make_parser
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
-from launcher.config.sources import default_job, options_of
+from launcher.config.sources import GROUP_DEFAULTS, default_job, options_of
 from launcher.environments import ACTIONS
 from launcher.errors import RequestError
 from launcher.requests.job_code import build_settings, find_job
-from launcher.runs.folder import list_runs
-from launcher.runs.sweeps import list_sweeps
+from launcher.runs.folder import list_runs, list_sweeps
 
 EXAMPLES = """\
   eval "$(retorta completion bash)"      in ~/.bashrc
@@ -52,7 +51,6 @@ _retorta() {
 }
 compdef _retorta retorta
 """
-_GROUPS = ("cluster", "env", "job", "experiment")
 _WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "export", "clean")
 _WITH_KEYS = (None, "plan", "data", "script", "fetch", "env", "doctor", "resume", "export")
 
@@ -126,9 +124,11 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
     # Where names are the usual thing, a hundred keys would hide them.
     if verb in _WITH_KEYS and (begun or (words and verb not in (*_WITH_RUNS, "env", "data"))):
         plus = begun[: len(begun) - len(begun.lstrip("+"))]
-        groups = [word for word in words if word.lstrip("+").partition("=")[0] in _GROUPS and "=" in word]
+        groups = [word for word in words if word.lstrip("+").partition("=")[0] in GROUP_DEFAULTS and "=" in word]
         groups = [*groups, "job=export"] if verb == "export" else groups
-        if plus and (named := [f"{plus}{group}=" for group in _GROUPS if group.startswith(begun.removeprefix(plus))]):
+        if plus and (
+            named := [f"{plus}{group}=" for group in GROUP_DEFAULTS if group.startswith(begun.removeprefix(plus))]
+        ):
             yield from named  # a plus is written for a group, and its keys would be in the way
             return
         yield from (plus + word for word in _settings(begun.removeprefix(plus), groups, words))
@@ -148,7 +148,7 @@ def _figures(words: list[str]) -> list[str]:
 def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
     key, is_value, value = begun.partition("=")
     if not is_value:
-        yield from (f"{group}=" for group in _GROUPS)
+        yield from (f"{group}=" for group in GROUP_DEFAULTS)
         yield from (f"{key}=" for key in _fields(groups, with_job=begun.startswith("job.")))
         return
     chosen = value[: value.rfind(",") + 1]  # a sweep's earlier values
@@ -156,7 +156,7 @@ def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
 
 
 def _values(key: str, begun: str, groups: list[str], words: list[str]) -> Iterator[str]:
-    if key in _GROUPS:
+    if key in GROUP_DEFAULTS:
         yield from options_of(key)
     elif key == "after":
         yield from _names(words)

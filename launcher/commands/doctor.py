@@ -1,22 +1,20 @@
 """`retorta doctor`: check a cluster's login node, then send a short job to each partition with GPUs."""
 
 import argparse
-import contextlib
-import sys
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.commands.output import print_json
-from launcher.config.access_tokens import refuse_tokens
 from launcher.config.compose import compose_site
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.doctor import hub, login
-from launcher.doctor.findings import Finding, from_refusal
+from launcher.doctor.login import Finding
+from launcher.doctor.probe_jobs import probe_nodes
 from launcher.errors import RequestError
-from launcher.requests.request import settle
-from launcher.slurm.measurements import keep_measurement
-from launcher.slurm.partitions import LivePartition, query_partitions, query_settings
+from launcher.requests.request import refuse_tokens, settle
+from launcher.slurm.partitions import query_partitions
 
 EXAMPLES = """\
   retorta doctor +cluster=carbono
@@ -38,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError(
             "doctor checks a cluster: name one, as in +cluster=carbono, or describe yours with `retorta init NAME`."
         )
-    refuse_tokens(config)
+    refuse_tokens(dataclasses.asdict(config))
     seconds = None if args.login_only else parse_seconds(args.wait_for, "--wait-for")
     findings, place = [], ""
     for finding in _examine(config, seconds):
@@ -73,29 +71,4 @@ def _examine(config: Config, seconds: int | None) -> Iterator[Finding]:
     if any(finding.level == "problem" for finding in needed):
         yield Finding("warning", "job", "none was sent to the nodes", "mend the problems above, and repeat `doctor`")
     else:
-        yield from _visit(config, live, seconds)
-
-
-def _visit(config: Config, live: dict[str, LivePartition], seconds: int) -> Iterator[Finding]:
-    from launcher.doctor import (
-        probe_findings,  # with submitit
-        probe_jobs,  # with submitit
-    )
-
-    sent, slurm_cluster = [], query_settings().get("ClusterName", "")
-    for partition in probe_jobs.partitions_to_visit(config, live):
-        try:
-            sent.append(probe_jobs.send(config, partition, live, slurm_cluster))
-        except RequestError as error:
-            yield from_refusal("job", str(error), partition)
-    if sent:
-        jobs = ", ".join(f"{visit.job_id} in {visit.partition}" for visit in sent)
-        print(f"Waiting for job {jobs}. After Ctrl-C, the next `doctor` takes them up.", file=sys.stderr, flush=True)
-    probe_jobs.wait(sent, seconds)
-    for visit in sent:
-        if answer := visit.answer:
-            with contextlib.suppress(OSError):
-                keep_measurement(visit.question, answer)
-        yield from probe_findings.judge_visit(visit)
-        if answer or not visit.is_live:
-            visit.close()
+        yield from probe_nodes(config, live, seconds)

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from launcher.config.compose import compose_site
-from launcher.config.env_files import BUILD_SCRIPT, conda_names, environment_files, file_of
 from launcher.config.schema import Config
-from launcher.config.sources import find_file
-from launcher.environments import ACTIONS
-from launcher.environments.inspection import conda_environments, load_modules
-from launcher.environments.requirements import inspect_usual_packages, judge_environment
+from launcher.config.sources import conda_names, environment_files, file_of, find_file
+from launcher.environments import ACTIONS, BUILD_SCRIPT
+from launcher.environments.inspection import conda_environments, inspect_usual_packages, judge_environment, load_modules
 from launcher.errors import RequestError, suggest
+from launcher.results.tables import format_table
 from launcher.slurm.script import render_activation, shell_word
 
 EXAMPLES = """\
@@ -74,9 +73,7 @@ def _list(config: Config) -> int:
         rows.append((name, _state(prefix, file) if prefix else "not created", str(prefix or "")))
     hidden = {name for name, *_ in rows}
     rows += [(n, "set aside" if n in hidden else _state(p, None), str(p)) for n, p in sorted(prefixes.items())]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(format_table(rows))
     return 0
 
 

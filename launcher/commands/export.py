@@ -8,10 +8,11 @@ from launcher.commands.arguments import add_ranking_argument, split_names_from_s
 from launcher.commands.launch import launch
 from launcher.commands.output import conclude_run, messages_aside
 from launcher.config.compose import compose
+from launcher.config.overrides import format_setting
 from launcher.errors import RequestError
 from launcher.results.comparison import compare
-from launcher.results.history import History, format_figure, format_setting, read_histories
-from launcher.runs.sweeps import find_runs
+from launcher.results.history import History, format_figure, read_histories
+from launcher.runs.folder import find_runs
 
 EXAMPLES = """\
   retorta export teacher                        to exports/teacher, on this machine

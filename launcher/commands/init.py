@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher import files
 from launcher.doctor.cluster_file import Site, describe_site
 from launcher.environments.inspection import available_modules
-from launcher.errors import RequestError
+from launcher.errors import RequestError, refusing_os_errors
 from launcher.slurm.partitions import query_partitions
 from launcher.slurm.tools import call
 
@@ -29,17 +29,20 @@ def main(args: argparse.Namespace) -> int:
     name = args.name
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII) or name in ("local", "null"):
         raise RequestError(f"{name!r} cannot name a cluster: use letters, digits, - and _, and neither local nor null.")
-    path = Path("conf/cluster", f"{name}.yaml")
-    if not args.force and (taken := [file for file in (path, path.with_suffix(".yml")) if file.exists()]):
-        raise RequestError(f"{taken[0]} exists: choose another name, or replace it with --force.")
+    path = new_cluster_file(args)
     text = describe_site(name, _read_site())
-    try:
+    with refusing_os_errors(f"write {path}", "run this in a folder of yours"):
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_text(path, text)
-    except OSError as error:
-        raise RequestError(f"Cannot write {path} ({error.strerror}): run this in a folder of yours.") from None
     print(f"Read it, then run `retorta doctor +cluster={name}`.\nWrote {path.absolute()}")
     return 0
+
+
+def new_cluster_file(args: argparse.Namespace) -> Path:
+    path = Path("conf/cluster", f"{args.name}.yaml")
+    if not args.force and (taken := [file for file in (path, path.with_suffix(".yml")) if file.exists()]):
+        raise RequestError(f"{taken[0]} exists: choose another name, or replace it with --force.")
+    return path
 
 
 def _read_site() -> Site:

@@ -10,7 +10,6 @@ from launcher.config.compose import compose
 from launcher.config.overrides import split_override
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
-from launcher.requests.chains import has_completed
 from launcher.requests.checker import Checker, check_machine, locate
 from launcher.requests.request import Request, with_job_defaults
 from launcher.requests.resources import describe_resources
@@ -38,20 +37,16 @@ def main(args: argparse.Namespace) -> int:
     if args.multirun:
         return _sweep(args)
     try:
-        return _single(args)
+        if args.cfg or args.dry_run:
+            _show_single(args)
+            return 0
+        with messages_aside(as_json=args.json):
+            run = launch(args.settings, args.own_command)
     except RequestError as error:
         for key, text in map(split_override, args.settings):
             if "," in text and f"{key}={text} " in str(error):
                 raise RequestError(f"{error} To sweep over several values, add -m.") from None
         raise
-
-
-def _single(args: argparse.Namespace) -> int:
-    if args.cfg or args.dry_run:
-        _show_single(args)
-        return 0
-    with messages_aside(as_json=args.json):
-        run = launch(args.settings, args.own_command)
     return conclude_run(run, wait=args.wait, as_json=args.json)
 
 
@@ -125,7 +120,7 @@ def _show_sweep(checked: CheckedSweep, *, as_json: bool) -> None:
     configs = {run: points[run].request.config for run in checked.to_start}
     starts = [Start.of(points[run].request, run) for run in checked.to_start]
     for one in starts:
-        one.awaited = dict.fromkeys(parent for parent in one.parents if not has_completed(parent))
+        one.awaited = dict.fromkeys(parent for parent in one.parents if not parent.has_completed())
     scripts = [
         render_array(sweep, sweep.path / f"array-{number}", group, checked.values)
         for number, group in enumerate(group_for_slurm(starts), 1)

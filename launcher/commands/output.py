@@ -12,10 +12,9 @@ from typing import Any
 
 from launcher.files import finite_or_null
 from launcher.results.tables import format_table
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import RunFolder, Sweep
 from launcher.runs.follow import wait_for, watch
 from launcher.runs.status import Status, read_status, read_statuses
-from launcher.runs.sweeps import Sweep
 
 
 def print_json(value: Any) -> None:

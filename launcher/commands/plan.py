@@ -7,15 +7,15 @@ from typing import Any
 
 from launcher.commands.output import print_json
 from launcher.config.compose import compose
-from launcher.config.method import method_of
 from launcher.config.sources import default_job
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.requests.choice import Options, choose, describe_place, describe_settings
 from launcher.requests.hooks import Estimate, Place
 from launcher.requests.planner import apply_choice, describe_refusal, gather_options
-from launcher.requests.request import make_unchecked_request
+from launcher.requests.request import make_unchecked_request, method_of
 from launcher.requests.resources import describe_resources, resolve_resources
+from launcher.results.tables import format_table
 from launcher.slurm import partitions
 
 
@@ -77,17 +77,13 @@ def _place_as_json(options: Options, place: Place) -> dict[str, Any]:
 def _table(options: Options, place: Place) -> str:
     estimates = _at(options, place)
     parts = [name for name in estimates[0].parts if any(estimate.parts.get(name) for estimate in estimates)]
-    rows = [["GiB", *parts, "peak", "host", "disk", ""]]
+    rows = [["", "GiB", *parts, "peak", "host", "disk", ""]]
     for e in estimates:
         sizes = [*(e.parts.get(name, 0) for name in parts), e.peak_bytes, e.host_bytes, e.disk_bytes]
         verdict = options.verdict(e) + ", sharded" * e.is_sharded
-        rows.append([e.method, *(f"{size / 2**30:.1f}" for size in sizes), verdict])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(["", name.ljust(widths[0]), *map(str.rjust, sizes, widths[1:]), verdict]).rstrip()
-        for name, *sizes, verdict in rows
-    ]
+        rows.append(["", e.method, *(f"{size / 2**30:.1f}" for size in sizes), verdict])
+    table = format_table(rows, right_aligned=range(2, len(rows[0]) - 1))
     memory = "unknown memory" if place.memory_bytes is None else format_bytes(place.memory_bytes)
     best = _best_at(options, place)
     can = f"{best.method} ({describe_settings(best.settings)}); {best.remark}" if best else "nothing fits"
-    return "\n".join([f"{describe_place(place)}, {memory}: {can.removesuffix('; ')}", *lines, ""])
+    return "\n".join([f"{describe_place(place)}, {memory}: {can.removesuffix('; ')}", table, ""])

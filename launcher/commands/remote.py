@@ -7,48 +7,55 @@ import io
 import json
 import re
 import sys
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO
 
-from launcher.commands import remote_results
+from launcher import files
+from launcher.commands.init import new_cluster_file
+from launcher.commands.output import print_json
 from launcher.commands.parser import make_parser
-from launcher.config.access_tokens import refuse_tokens_in
 from launcher.config.compose import compose_site
 from launcher.config.overrides import is_override
 from launcher.config.site import Cluster
+from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
-from launcher.remote.transfer import send
+from launcher.remote.transfer import download, send
 from launcher.remote.uploads import Uploads
+from launcher.requests.request import refuse_tokens
+from launcher.results.report import check_replaceable
 
 _DESCRIBE_A_RUN = (None, "plan", "script", "data", "fetch")
 _KNOW_CLUSTERS = (*_DESCRIBE_A_RUN, "env", "doctor", "export")
 _CHANGE_NOTHING = ("status", "logs", "show", "compare", "report", "plan", "data", "script", "completion")
 _NAMES_CLUSTER = re.compile(r"\+*cluster(\.[\w.-]+)?=")
 _SAYS_HOW_TO_CONNECT = re.compile(r"\+*cluster\.(login|gate|user|remote_dir)=")
+_WRITE_A_FILE = ("report", "export", "init")
+_WAY_THERE = ("login", "gate", "user", "remote_dir")
+_HINTS = ("# login:", "# gate:")
 
 
 def main(verb: str | None, words: list[str], command: list[str]) -> int:
     not_for_there = _SAYS_HOW_TO_CONNECT if verb in _KNOW_CLUSTERS else _NAMES_CLUSTER
     kept = [word for word in words if not not_for_there.match(word)]
     args = make_parser(verb).parse_intermixed_args(kept)
-    refuse_tokens_in(words + command)
+    refuse_tokens({"The command": words + command})
     cluster = _find_cluster(words)
 
     uploads = Uploads()
     if verb in (*_KNOW_CLUSTERS, "resume"):
         uploads.add_own_folders()
     if verb in _DESCRIBE_A_RUN:
-        kept, command = _pack_run(uploads, verb, kept, command, args)
+        kept, command = _add_uploads(uploads, verb, kept, command, args)
     elif verb in _KNOW_CLUSTERS and cluster.template:
         kept.append(f"cluster.template={uploads.add_named(cluster.template)}")
-    if verb in remote_results.VERBS:
-        kept = remote_results.words_for(verb, args) + [word for word in kept if word.startswith("cluster.template=")]
+    if verb in _WRITE_A_FILE:
+        kept = _words_for_result(verb, args) + [word for word in kept if word.startswith("cluster.template=")]
     there = [*filter(None, [verb]), *kept, *(["--", *command] if command else [])]
 
     try:
         with connect(cluster, cluster.remote_dir or f"~/retorta-work/{Path.cwd().name}") as connection:
-            return _carry_out(connection, cluster, verb, args, there, uploads)
+            return _run_remotely(connection, cluster, verb, args, there, uploads)
     except Refused:
         return 2
     except ConnectionLost:
@@ -69,7 +76,7 @@ def _find_cluster(words: list[str]) -> Cluster:
     )
 
 
-def _pack_run(
+def _add_uploads(
     uploads: Uploads, verb: str | None, words: list[str], command: list[str], args: argparse.Namespace
 ) -> tuple[list[str], list[str]]:
     settings = [word for word in args.settings if is_override(word)]
@@ -80,7 +87,7 @@ def _pack_run(
     return settings + others, command
 
 
-def _carry_out(
+def _run_remotely(
     connection: Connection,
     cluster: Cluster,
     verb: str | None,
@@ -92,14 +99,14 @@ def _carry_out(
     if verb in (*_KNOW_CLUSTERS, "resume"):
         contents = send(connection, uploads, refresh=getattr(args, "refreeze", False))
     captured = io.BytesIO()
-    out = captured if verb in remote_results.VERBS else sys.stdout.buffer
+    out = captured if verb in _WRITE_A_FILE else sys.stdout.buffer
     if verb in _CHANGE_NOTHING:
         status = _relay(connection, "look", words, out)
     else:
         command_id = hashlib.sha256(json.dumps([words, contents]).encode()).hexdigest()[:20]
         status = _act(connection, "act" if verb else "act_once", command_id, words, out)
-    if verb in remote_results.VERBS and status == 0:
-        remote_results.collect(connection, cluster, verb, args, captured.getvalue().decode(errors="replace"))
+    if verb in _WRITE_A_FILE and status == 0:
+        _collect_result(connection, cluster, verb, args, captured.getvalue().decode(errors="replace"))
     elif verb == "export" and status == 1 and captured.getvalue():
         print(f"retorta: The export failed: {json.loads(captured.getvalue())['cause']}", file=sys.stderr)
     elif verb in (None, "resume") and status == 0 and not (args.wait or getattr(args, "dry_run", False)):
@@ -111,18 +118,18 @@ def _carry_out(
 
 def _act(connection: Connection, function: str, command_id: str, words: list[str], out: IO[bytes]) -> int:
     """The cluster remembers the command until its end has arrived here, so that repeating it starts nothing."""
+
+    def forget() -> None:
+        with contextlib.suppress(ConnectionLost, Refused):
+            connection.run("forget", command_id)
+
     try:
         status = _relay(connection, function, [command_id, *words], out)
     except (KeyboardInterrupt, BrokenPipeError):
-        _forget(connection, command_id)
+        forget()
         raise
-    _forget(connection, command_id)
+    forget()
     return status
-
-
-def _forget(connection: Connection, command_id: str) -> None:
-    with contextlib.suppress(ConnectionLost), connection.call("forget", command_id) as call:
-        call.status()
 
 
 def _relay(connection: Connection, function: str, words: list[str], out: IO[bytes]) -> int:
@@ -132,3 +139,48 @@ def _relay(connection: Connection, function: str, words: list[str], out: IO[byte
             out.write(chunk)
             out.flush()
         return call.status()
+
+
+def _words_for_result(verb: str, args: argparse.Namespace) -> list[str]:
+    """`--to` is a place on this machine, and is checked before anything connects."""
+    if verb == "init":
+        new_cluster_file(args)
+        return [args.name, *["--force"] * args.force]
+    if args.to and not (verb == "report" and Path(args.to).expanduser().is_dir()):
+        _check_free(verb, Path(args.to).expanduser())
+    return [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
+
+
+def _collect_result(connection: Connection, cluster: Cluster, verb: str, args: argparse.Namespace, output: str) -> None:
+    if verb == "init":
+        _collect_cluster_file(connection, cluster, new_cluster_file(args))
+        return
+    result = json.loads(output.splitlines()[-1])
+    holder, key = (result, "path") if verb == "report" else (result["metrics"], "exported")
+    name = PurePosixPath(holder[key]).name
+    target = Path(args.to or (name if verb == "report" else Path("exports", name))).expanduser().absolute()
+    if verb == "report" and target.is_dir():
+        target /= name
+    _check_free(verb, target)
+    download(connection, holder[key], target)
+    # Unless the user chose its place there, it would only stand in the way of the next one.
+    if verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs):
+        connection.run("discard", holder[key])
+    holder[key] = str(target)
+    print_json(result) if args.json else print(f"Wrote {target}")
+
+
+def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) -> None:
+    download(connection, str(path), path)
+    connection.run("discard", str(path))  # from now on, this machine's is the one that counts
+    lines = [line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith(_HINTS)]
+    lines += [dump_yaml({key: value}).strip() for key in _WAY_THERE if (value := getattr(cluster, key))]
+    files.write_text(path, "\n".join(lines) + "\n")
+    print(f"Wrote {path.absolute()}")
+
+
+def _check_free(verb: str, target: Path) -> None:
+    if verb == "report":
+        check_replaceable(target)
+    elif target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise RequestError(f"{target} exists and is not an empty folder: choose another with --to.")

@@ -6,9 +6,9 @@ from pathlib import Path
 from launcher import files
 from launcher.commands.arguments import add_ranking_argument, add_run_arguments, named_or_newest, split_words
 from launcher.commands.output import print_json
-from launcher.errors import RequestError
+from launcher.errors import refusing_os_errors
 from launcher.results.history import read_histories
-from launcher.results.report import SIGNATURE, render_report
+from launcher.results.report import check_replaceable, render_report
 
 EXAMPLES = """\
   retorta report                                the newest run, as NAME.html
@@ -31,26 +31,13 @@ def main(args: argparse.Namespace) -> int:
     if path.is_dir():
         path /= f"{names[0] if len(names) == 1 else 'report'}.html"
     title = ", ".join(names) if len(names) <= 3 else f"{len(histories)} runs"
-    _write(path, render_report(title, histories, args.by))
+    page = render_report(title, histories, args.by)
+    with refusing_os_errors(f"write {path}", "choose another file with --to"):
+        check_replaceable(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write_text(path, page)
     if args.json:
         print_json({"path": str(path), "runs": [history.name for history in histories]})
     else:
         print(f"Wrote {path}")
     return 0
-
-
-def _write(path: Path, page: str) -> None:
-    """An earlier report is replaced, and nothing else is."""
-    try:
-        if path.exists() and not (path.is_file() and _is_report(path)):
-            raise RequestError(f"{path} exists and is not a report: choose another file with --to.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write_text(path, page)
-    except OSError as error:
-        raise RequestError(f"Cannot write {path} ({error.strerror}): choose another file with --to.") from None
-
-
-def _is_report(path: Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(256)
-    return not start or SIGNATURE.encode() in start

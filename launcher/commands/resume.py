@@ -5,9 +5,8 @@ import argparse
 from launcher.commands.arguments import split_names_from_settings
 from launcher.commands.output import conclude_run, conclude_sweep, messages_aside
 from launcher.errors import RequestError
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import RunFolder, Sweep, find_runs, find_sweep
 from launcher.runs.status import needs_start, read_existing
-from launcher.runs.sweeps import Sweep, find_runs, find_sweep
 from launcher.runtime.local import run_here
 from launcher.submission.resuming import Resumer
 from launcher.submission.starting import start

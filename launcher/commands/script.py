@@ -5,11 +5,10 @@ import dataclasses
 import sys
 
 from launcher.config.compose import compose
-from launcher.config.method import method_of, with_method
 from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
 from launcher.requests.planner import plan_request
-from launcher.requests.request import make_request, with_job_defaults
+from launcher.requests.request import make_request, method_of, with_job_defaults, with_method
 from launcher.requests.resources import resolve_resources
 from launcher.slurm import partitions
 from launcher.slurm.script import render_portable_script

@@ -9,7 +9,8 @@ from typing import Any
 
 from launcher.commands.arguments import add_run_arguments, named_or_newest
 from launcher.commands.output import print_json
-from launcher.results.history import History, format_figure, format_setting, read_histories
+from launcher.config.overrides import format_setting
+from launcher.results.history import History, format_figure, read_histories
 from launcher.results.tables import format_table, printable
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from launcher.commands.arguments import add_run_arguments, select_runs
 from launcher.commands.output import print_json, print_result
-from launcher.results.usage import describe_usage
+from launcher.results.tables import format_table
+from launcher.results.usage import usage_rows
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.status import Status, read_statuses
 
@@ -46,8 +47,8 @@ def _print_story(status: Status) -> None:
         took = f" for {_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
         steps = "" if attempt.last_step is None else f", steps {attempt.first_step} to {attempt.last_step}"
         print(f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}")
-    if not status.is_live and (usage := describe_usage(RunFolder(Path(status.path)))):
-        print("", *usage, sep="\n")
+    if not status.is_live and (usage := usage_rows(RunFolder(Path(status.path)))):
+        print(f"\n{format_table(list(usage.items()))}")
 
 
 def _describe_end(attempt: Attempt) -> str:
@@ -75,6 +76,4 @@ def _print_table(statuses: list[Status]) -> None:
         start = f" Expected at {status.expected_start[5:16].replace('T', ' ')}." if status.expected_start else ""
         note = " ".join(f"{status.cause or ''}{start}".split())
         rows.append([status.name, status.state, status.slurm_job_id or "-", step, loss, left, note])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(format_table(rows))

@@ -1,20 +1,30 @@
 """Composing a config with Hydra: schema defaults, then cluster, environment, job, experiment, command line."""
 
+import builtins
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.fields import build
-from launcher.config.merging import merge_files
 from launcher.config.overrides import parse_overrides
 from launcher.config.schema import Config
-from launcher.config.sources import GROUP_DEFAULTS, find_file, options_of
+from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, options_of, read_yaml
 from launcher.errors import RequestError, first_line, suggest
+
+Merge = Callable[..., tuple[Any, dict[str, str | None]]]
+# Hydra's own, for running an application. Loading them would double the time of a merge.
+_UNUSED_GROUPS = ("output", "launcher", "sweeper", "help", "hydra_help", "hydra_logging", "job_logging", "env")
 
 
 class Composed(NamedTuple):
@@ -22,50 +32,38 @@ class Composed(NamedTuple):
     cluster_was_named: bool
 
 
-def compose(words: list[str], default_job: str | None = None, command: Sequence[str] = ()) -> Composed:
-    """`command` is what follows `--`, which becomes `job.command`."""
-    return Composer(default_job, command)(words)
+def compose(
+    words: list[str], default_job: str | None = None, command: Sequence[str] = (), merge: Merge | None = None
+) -> Composed:
+    """`command` is what follows `--`, which becomes `job.command`. A sweep gives a `merge` that remembers."""
+    choices, overrides = _choose_files(parse_overrides(words))
+    from_files, chosen = (merge or merge_files)(**choices)
+    if not chosen["job"] and default_job is None:
+        raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
+    if not chosen["job"] and default_job:
+        return compose([*words, f"job={default_job}"], default_job, command, merge)
+    if command:
+        if "command" not in (from_files.get("job") or {}):
+            raise RequestError(f"job={chosen['job']} takes no command after --: drop it, or use job=script.")
+        if any(re.search("[\ud800-\udfff]", word) for word in command):
+            raise RequestError("The command is not valid UTF-8: rename its files, or set a UTF-8 locale.")
+        overrides["job.command"] = list(command)
+
+    defaults = dataclasses.asdict(Config())
+    defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
+    config = build(Config, _resolve(defaults, from_files, overrides))
+    if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
+        return compose([*words, f"env={config.cluster.default_env}"], default_job, command, merge)
+    if not isinstance(config.job["name"], str):
+        raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
+    if config.env.conda and config.env.venv:
+        raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
+    return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")
 
 
 def compose_site(words: list[str]) -> Config:
     """For verbs that concern a cluster or an environment, and so need no job."""
-    return Composer(needs_job=False)(words).config
-
-
-@dataclasses.dataclass
-class Composer:
-    """Composes the points of a sweep, reading the files once for all that choose the same ones."""
-
-    default_job: str | None = None
-    command: Sequence[str] = ()
-    needs_job: bool = True
-    _files: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def __call__(self, words: list[str]) -> Composed:
-        choices, overrides = _choose_files(parse_overrides(words))
-        if repr(choices) not in self._files:
-            self._files[repr(choices)] = merge_files(choices)
-        from_files, chosen = self._files[repr(choices)]
-        if not chosen["job"] and self.default_job:
-            return self([*words, f"job={self.default_job}"])
-        if not chosen["job"] and self.needs_job:
-            raise RequestError(f"No job was named: add job=NAME, and {suggest('', options_of('job'))}")
-        if self.command:
-            if "command" not in (from_files.get("job") or {}):
-                raise RequestError(f"job={chosen['job']} takes no command after --: drop it, or use job=script.")
-            if any(re.search("[\ud800-\udfff]", word) for word in self.command):
-                raise RequestError("The command is not valid UTF-8: rename its files, or set a UTF-8 locale.")
-            overrides["job.command"] = list(self.command)
-        defaults = dataclasses.asdict(Config())
-        defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
-        config = build(Config, _resolve(defaults, from_files, overrides))
-        if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
-            return self([*words, f"env={config.cluster.default_env}"])
-        if not isinstance(config.job["name"], str):
-            raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
-        if config.env.conda and config.env.venv:
-            raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
-        return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")
+    return compose(words, default_job="").config
 
 
 def _choose_files(overrides: dict[str, Any]) -> tuple[dict[str, str], dict[str, Any]]:
@@ -127,3 +125,58 @@ def _literal(value: Any) -> Any:
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
     return value
+
+
+def merge_files(**choices: str) -> tuple[Any, dict[str, str | None]]:
+    """Of the files chosen by group: their values, and the option that each group ended with."""
+    unused = ({f"override hydra/{group}": None} for group in _UNUSED_GROUPS)
+    root = {
+        "defaults": ["_self_", *({group: option} for group, option in GROUP_DEFAULTS.items()), *unused],
+        "hydra": {"searchpath": [f"{_ConfFolders.scheme()}://conf"]},
+    }
+    ConfigStore.instance().store("retorta_root", root)
+    Plugins.instance().register(_ConfFolders)
+    quoted = [f"{group}='{option}'" for group, option in choices.items()]
+    try:
+        with hydra.initialize(version_base="1.3", config_path=None):
+            composed = hydra.compose("retorta_root", quoted, return_hydra_config=True)
+    except MissingConfigException as error:
+        raise RequestError(
+            f"A defaults list names {error.missing_cfg_file}, which is in no conf folder: mend the name."
+        ) from None
+    except (HydraException, ValueError) as error:
+        raise RequestError(f"The files in conf/ do not compose: {first_line(error)}") from None
+    without_hydra = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+    return OmegaConf.to_container(without_hydra) or {}, dict(composed.hydra.runtime.choices)
+
+
+class _ConfFolders(ConfigSource):
+    @staticmethod
+    def scheme() -> str:
+        return "retorta"
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return any((folder / config_path).is_dir() for folder in conf_folders())
+
+    def is_config(self, config_path: str) -> bool:
+        return find_file(config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> builtins.list[str]:
+        return [] if results_filter is ObjectType.GROUP else sorted(options_of(config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = find_file(config_path)
+        assert path, "Hydra asks is_config first"
+        text, values = read_yaml(path)
+        try:
+            config = OmegaConf.create(values)
+        except OmegaConfBaseException as error:
+            raise RequestError(f"{path}: the value of {error.full_key} has an unfinished ${{...}}.") from None
+        # Hydra looks for `# @package` only above the first other line, even if that is `---`.
+        header = self._get_header_dict(re.sub(r"^--- *$", "", text, flags=re.MULTILINE))
+        if config_path.startswith("experiment/"):  # there is no `experiment` section that it could mean
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(self.provider, self.full_path(), config, header)

@@ -162,3 +162,12 @@ def _check(value: Any, rules: Rules, key: str) -> None:
             raise RequestError(f"{key}={item} is too large: give at most {rules.at_most}.")
         if rules.parse and item != "auto":
             rules.parse(item, key)
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values of nested mappings, by dotted key."""
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,7 +1,7 @@
-"""The YAML files that Hydra composes: the user's `./conf` first, then the shipped ones.
+"""The files of `conf/` and `envs/`: the user's first, then the shipped ones.
 
-They are read here, not by Hydra, to keep values as written: YAML 1.1 makes 43200 of `12:00:00`, 7 of
-`007` and false of `no`.
+Those of `conf/` are read here, not by Hydra, to keep values as written: YAML 1.1 makes 43200 of `12:00:00`,
+7 of `007` and false of `no`.
 """
 
 import functools
@@ -11,31 +11,32 @@ from typing import Any, ClassVar
 
 import yaml
 
+from launcher.config.site import Environment
 from launcher.errors import RequestError
 from launcher.locations import shipped
 from launcher.text import detect_encoding
 
 GROUP_DEFAULTS = {"cluster": "local", "env": None, "job": None, "experiment": None}
 
-_SUFFIXES = (".yaml", ".yml")
 _KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _MAX_BYTES = 2**20
 _MAX_VALUES = 10_000
 _MAX_NESTING = 20
 
 _SPECIAL_SPACE = r"[\u00a0\u2000-\u200b\u202f\u3000]"
-# Slips that YAML would take for part of a key or a value.
+# Typos that YAML would take for part of a key or a value.
 _MISLEADING = {
     rf"^ *(-|[\w.]+:? *)?{_SPECIAL_SPACE}": "it has a special space, as web pages do; type a plain one",
     r"^ *(-|[\w.]+:) +[\u201c\u2018].*[\u201d\u2019] *(#.*)?$": "it has curly quotes; type straight ones",
 }
-# Slips that explain a file which does not parse.
+# Typos that explain a file which does not parse.
 _BREAKING = {
     r"^```": "it is a code fence (```); remove it, and the one at the end",
     r"^ *\t|^ *[\w.]+:\t": "it has a tab; indent with spaces, not tabs",
     r"^ *[\w.]+ *=": "it has = after the key; write `key: value`",
     r"^ *[\w.]+:[^\s/]": "a space is missing after the colon; write `key: value`",
 }
+_SUFFIXES = (".yaml", ".yml")
 
 
 def conf_folders() -> list[Path]:
@@ -65,6 +66,23 @@ def usual_packages() -> list[str]:
 @functools.cache
 def _built_in() -> Any:
     return yaml.safe_load((shipped("conf") / "built_in.yaml").read_bytes())
+
+
+def environment_files() -> dict[str, Path]:
+    folders = (shipped("envs"), Path.cwd() / "envs")
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*")) if path.suffix in _SUFFIXES}
+
+
+def file_of(env: Environment) -> Path | None:
+    """The file that `env.file` names, else the one that is called as the conda environment is."""
+    return environment_files().get(Path(env.file).stem if env.file else env.conda or "")
+
+
+def conda_names(env: Environment) -> list[str]:
+    """What to activate, in order of preference. Where a name was taken, build.sh has used the first."""
+    if not env.conda:
+        return []
+    return [f"retorta-{env.conda}", env.conda] if "/" not in env.conda and file_of(env) else [env.conda]
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -99,7 +117,7 @@ def read_yaml(path: Path) -> tuple[str, dict[str, Any]]:
         raise RequestError(f"{path}: a value does not fit its !! tag ({error}); remove the tag.") from None
     if not isinstance(values, dict | None):
         general = f"{path} does not hold keys: write lines of the form `key: value`."
-        raise RequestError(_find_slip(text, path) or general)
+        raise RequestError(_find_typo(text, path) or general)
     return text, values or {}
 
 
@@ -115,8 +133,8 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise RequestError(f"{path}, line {line}: it is not valid {error.encoding}; save it as UTF-8.") from None
-    if slip := _find_slip(text, path, _MISLEADING):
-        raise RequestError(slip)
+    if typo := _find_typo(text, path, _MISLEADING):
+        raise RequestError(typo)
     return text
 
 
@@ -149,13 +167,13 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
         return f"{path}, line {error.context_mark.line + 1}: a quote is not closed; add the closing one."
     if error.context == "expected a single document in the stream":
         return f"{path}, line {line}: a second document begins; remove the --- line."
-    # The parser often stumbles a line after the slip.
+    # The parser often stumbles a line after the typo.
     up_to_there = "\n".join(text.split("\n")[:line])
-    return _find_slip(up_to_there, path) or f"{path}, line {line}: {error.problem}; mend that line."
+    return _find_typo(up_to_there, path) or f"{path}, line {line}: {error.problem}; mend that line."
 
 
-def _find_slip(text: str, path: Path, slips: dict[str, str] = _BREAKING) -> str | None:
-    for pattern, advice in slips.items():
+def _find_typo(text: str, path: Path, typos: dict[str, str] = _BREAKING) -> str | None:
+    for pattern, advice in typos.items():
         if found := re.search(pattern, text, re.MULTILINE):
             line = text.count("\n", 0, found.start()) + 1
             return f"{path}, line {line}: {advice}."

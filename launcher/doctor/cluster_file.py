@@ -7,7 +7,7 @@ import re
 from launcher.config.site import Cluster
 from launcher.config.units import parse_minutes
 from launcher.doctor.login import describe_partition
-from launcher.slurm.limits import find_closed_door
+from launcher.slurm.limits import why_closed
 from launcher.slurm.parsing import leading_number, parse_list
 from launcher.slurm.partitions import LivePartition
 
@@ -112,7 +112,7 @@ def _why_barred(name: str, site: Site) -> str | None:
         return f"it is for the accounts {', '.join(accounts)}"
     if not partition.max_nodes:
         return "it has no nodes"
-    return "it is closed to your account or QOS" if find_closed_door(Cluster(), name, partition) else None
+    return "it is closed to your account or QOS" if why_closed(Cluster(), name, partition) else None
 
 
 def _minutes(partition: LivePartition) -> float:

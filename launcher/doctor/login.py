@@ -1,9 +1,11 @@
-"""The checks that need only the login node."""
+"""What a check finds, and the checks that need only the login node."""
 
+import dataclasses
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
@@ -11,11 +13,9 @@ from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes
 from launcher.doctor import hub
-from launcher.doctor.findings import Finding, from_refusal
-from launcher.environments.inspection import load_modules
-from launcher.environments.requirements import inspect_usual_packages, judge_environment
+from launcher.environments.inspection import inspect_usual_packages, judge_environment, load_modules
 from launcher.errors import RequestError, suggest
-from launcher.slurm.limits import find_closed_door
+from launcher.slurm.limits import why_closed
 from launcher.slurm.parsing import parse_version
 from launcher.slurm.partitions import LivePartition
 from launcher.slurm.tools import call, is_configured
@@ -23,6 +23,24 @@ from launcher.slurm.tools import call, is_configured
 _OLDEST_SLURM, _NEWEST_SLURM = (20, 11), (25, 99)
 # A small model's checkpoints, with the optimizer's state, take several gigabytes.
 _LITTLE_SPACE = 20 * 2**30
+Level = Literal["ok", "warning", "problem"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    level: Level
+    check: str
+    found: str
+    fix: str | None = None
+    """Every warning and problem has one."""
+    partition: str | None = None
+    """None on the login node."""
+
+
+def from_refusal(check: str, sentence: str, partition: str | None = None, level: Level = "problem") -> Finding:
+    """Retorta's errors give the cause, a colon and the fix."""
+    found, _, fix = sentence.rpartition(": ")
+    return Finding(level, check, found or sentence, fix.rstrip(".") if found else "see docs/clusters.md", partition)
 
 
 def check_slurm(live: dict[str, LivePartition] | None) -> Finding:
@@ -52,7 +70,7 @@ def check_partitions(config: Config, live: dict[str, LivePartition]) -> Iterator
 
 
 def _compare(config: Config, name: str, expected: Partition, actual: LivePartition, file: str) -> Finding:
-    if closed := find_closed_door(config.cluster, name, actual):
+    if closed := why_closed(config.cluster, name, actual):
         return from_refusal("partitions", closed, level="warning")
     if actual.rules.get("State") == "DOWN":
         return Finding("warning", "partitions", f"{name} is down: its jobs wait", "choose another with partition=")

@@ -1,11 +1,10 @@
-"""The doctor's short job. It looks at its compute node, and writes `answer.json` in the visit's folder.
+"""The doctor's short job. It looks at its compute node, and writes `answer.json` in its folder.
 
 python -m launcher.doctor.node FOLDER
 """
 
 import contextlib
 import os
-import socket
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,24 +22,14 @@ def examine(folder: Path) -> dict[str, Any]:
     question = files.read_json(folder / "question.json")
     check = check_gpus(config)
     return {
-        "node": os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+        "node": allocation.node_name(),
         "gpu_check": check.details,
-        "cgroup_version": _cgroup_version(),
+        "cgroup_version": cgroup.memory_version(),
         "cgroup_limit": min((limit.limit for limit in cgroup.memory_limits()), default=None),
         "allocated": allocation.memory_bytes(os.environ),
         "hub_unreachable": hub.why_unreachable(),
         "sees_cache": Path(question["cache_mark"]).exists(),
     }
-
-
-def _cgroup_version() -> int | None:
-    """Of the memory controller, which a hybrid system keeps on version 1."""
-    try:
-        lines = Path("/proc/self/cgroup").read_text(errors="replace").splitlines()
-    except OSError:
-        return None
-    controllers = [line.split(":")[1].split(",") for line in lines]
-    return 1 if any("memory" in names for names in controllers) else 2 if [""] in controllers else None
 
 
 def main(folder: Path) -> None:

@@ -1,14 +1,17 @@
-"""The memory and CPUs that a job really has, which on a cluster are not the node's."""
+"""The memory and CPUs that a job really has, which on a cluster are not the node's, and the memory that it occupies."""
 
+import contextlib
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from launcher.node import allocation, cgroup
-from launcher.node.footprint import Footprint, read_footprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,13 @@ class Memory:
     @property
     def free(self) -> int:
         return max(self.limit - self.used, 0)
+
+
+class Footprint(NamedTuple):
+    resident: int
+    """The bytes that Slurm's polling counts: mapped files too, and shared pages once for each process."""
+    held: int
+    """The bytes that the kernel cannot take back, which leaves out mapped files."""
 
 
 def read_memory(requested: int | None = None) -> Memory:
@@ -60,8 +70,31 @@ def usable_cpus(affinity: int, quota: float | None, environment: Mapping[str, st
     ranks = allocation.ranks_on_node(environment)
     # srun gives each task its own CPUs, while the ranks that one task starts share that task's.
     ranks_per_task = max(ranks // allocation.tasks_on_node(environment), 1)
-    of_task = (affinity, allocation.cpus_per_task(environment))
-    of_node = (math.ceil(quota or 0), allocation.cpus_on_node(environment))
+    of_task = (affinity, allocation.number(environment, "SLURM_CPUS_PER_TASK"))
+    of_node = (math.ceil(quota or 0), allocation.number(environment, "SLURM_CPUS_ON_NODE"))
     shares = [cpus // ranks_per_task for cpus in of_task if cpus]
     shares += [cpus // ranks for cpus in of_node if cpus]
     return max(min(shares), 1)
+
+
+def read_footprint() -> Footprint:
+    this = psutil.Process()
+    children = this.children(recursive=True)
+    resident = held = 0
+    for process in (this, *children):
+        with contextlib.suppress(psutil.Error):
+            rss = process.memory_info().rss
+            # Forked loader workers share their parent's pages. Only the slower smaps_rollup splits them.
+            share = 1024 * sum_counters(f"{process.pid}/smaps_rollup", "Pss_Anon|Pss_Shmem") if children else 0
+            resident += rss
+            held += share or 1024 * sum_counters(f"{process.pid}/status", "RssAnon|RssShmem") or rss
+    return Footprint(resident, held)
+
+
+def sum_counters(proc_file: str, names: str) -> int:
+    """Of a file under /proc, in its own unit; 0 where the system has no such file or counters."""
+    try:
+        text = Path(f"/proc/{proc_file}").read_text(errors="replace")
+    except OSError:
+        return 0
+    return sum(map(int, re.findall(rf"^(?:{names}):?\s+(\d+)", text, re.MULTILINE)))

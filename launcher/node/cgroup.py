@@ -38,6 +38,11 @@ def cpu_quota(root: Path = Path("/")) -> float | None:
     return min(quotas, default=None)
 
 
+def memory_version() -> int | None:
+    memberships = _memberships(Path("/"))
+    return 1 if "memory" in memberships else 2 if "" in memberships else None
+
+
 def _memory_limit(folder: Path, *, is_top: bool) -> Limit | None:
     lines = re.findall(r"^(\w+) (\d+)$", _read(folder / "memory.stat"), re.MULTILINE)
     stat = {key: int(value) for key, value in lines}
@@ -58,10 +63,14 @@ def _memory_limit(folder: Path, *, is_top: bool) -> Limit | None:
     return Limit(limit, used) if limit < _UNLIMITED else None
 
 
+def _memberships(root: Path) -> dict[str, PurePosixPath]:
+    """This process's cgroups, by v1's controllers; v2's has an empty name."""
+    lines = re.findall(r"^\d+:([^:\n]*):(/.*)$", _read(root / "proc/self/cgroup"), re.M)
+    return {name: PurePosixPath(path) for controllers, path in lines for name in controllers.split(",")}
+
+
 def _leaf_to_root(root: Path, controller: str) -> list[Path]:
-    memberships: dict[str, PurePosixPath] = {}
-    for controllers, path in re.findall(r"^\d+:([^:\n]*):(/.*)$", _read(root / "proc/self/cgroup"), re.M):
-        memberships |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    memberships = _memberships(root)
     is_v1 = controller in memberships  # in a hybrid system a controller is on one side only
     leaf = memberships.get(controller if is_v1 else "")
     if leaf is None or ".." in leaf.parts:  # moved out of its cgroup namespace, where nothing can be read

@@ -5,8 +5,7 @@ import re
 from typing import Literal
 
 from launcher.config.units import format_bytes
-from launcher.node.readings import Gpu, Readings
-from launcher.node.visible_devices import reaches_outside_allocation, resolve_visible
+from launcher.node.readings import Gpu, Readings, reaches_outside_allocation, resolve_visible
 
 _OCCUPIED_SHARE = 0.5
 _NOTABLE_SHARE = 0.1  # well above what the driver reserves for itself
@@ -34,7 +33,7 @@ def find_fault(readings: Readings, needed: int) -> Fault | None:
     return (
         _request_fault(readings, needed)
         or _software_fault(readings)
-        or _trespass_fault(readings)
+        or _outside_allocation_fault(readings)
         or next(filter(None, (gpu_fault(gpu, readings) for gpu in readings.gpus)), None)
         or _visibility_fault(readings, needed)
         or _lost_card_fault(readings)
@@ -101,7 +100,7 @@ def _software_fault(readings: Readings) -> Fault | None:
     return None
 
 
-def _trespass_fault(readings: Readings) -> Fault | None:
+def _outside_allocation_fault(readings: Readings) -> Fault | None:
     if not reaches_outside_allocation(readings):
         return None
     cause = f"{describe_visible(readings)}, which shows GPUs that Slurm did not give this job"

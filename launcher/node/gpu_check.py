@@ -1,18 +1,23 @@
 """The GPU check that opens every attempt. A job that was given a GPU never falls back to the CPU."""
 
-import dataclasses
+import contextlib
 import importlib.util
 import os
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.units import format_bytes
+from launcher.node import allocation, cuda
 from launcher.node.faults import Fault, describe_visible, find_fault, gpu_fault, gpu_warnings
-from launcher.node.gpus import most_free_first, read_environment, read_gpus
-from launcher.node.readings import Gpu, Readings
+from launcher.node.probe import Probe, ProbeError
+from launcher.node.readings import Driver, Gpu, Readings, Torch, find_card, reaches_outside_allocation
+
+CALL_LIMIT_S = 60.0  # without persistence mode, a healthy driver takes seconds to wake each card
+IMPORT_LIMIT_S = 600.0  # torch is gigabytes, often on a cold network file system
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class GpuCheck:
     device: str  # `none` when there is a problem
     summary: str
@@ -33,7 +38,7 @@ def check_gpus(config: Config) -> GpuCheck:
     readings = read_environment()
     uses_bitsandbytes = bool(_quantize_settings(config)) or _has_8bit_optimizer(config)
     if uses_bitsandbytes and importlib.util.find_spec("bitsandbytes") is None:
-        readings = dataclasses.replace(readings, bitsandbytes_error="it is not installed")
+        readings = replace(readings, bitsandbytes_error="it is not installed")
     if not _wants_cpu(config):
         number_gpus_as_slurm_does()
         needed = _gpus_needed(config, readings)
@@ -78,7 +83,7 @@ def judge(readings: Readings, config: Config) -> GpuCheck:
         "cause": problem,
         "fault": fault.owner if fault else None,
         "warnings": warnings,
-        **dataclasses.asdict(readings),
+        **asdict(readings),
     }
     passed = [(gpu.device, gpu.card.uuid if gpu.card else None) for gpu in working]
     return GpuCheck(device, "\n  ".join(lines), problem, details, passed)
@@ -157,3 +162,84 @@ def _memory(free: int | None, total: int | None) -> str:
         return "memory unknown"
     # NVML and CUDA differ on whether the driver's own reserve is part of the total.
     return format_bytes(total) if free is None else f"{format_bytes(min(free, total))} free of {format_bytes(total)}"
+
+
+def read_environment() -> Readings:
+    return Readings(allocation.gpus(os.environ), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def read_gpus(readings: Readings, needed: int, ranks: int, *, with_bitsandbytes: bool) -> Readings:
+    """Add what the driver and torch say, in an order that touches no GPU which the job will not use.
+
+    However few are `needed`, one is looked for for each rank.
+    """
+    if readings.allocated and readings.allocated.count < max(needed, 1):
+        return readings  # without device cgroups, what such a job can see is other people's
+    with contextlib.closing(Probe()) as probe:
+        readings = replace(readings, driver=ask_driver(probe, CALL_LIMIT_S))
+        is_worth_asking_torch = needed or readings.driver.cards
+        if not probe.is_open or not is_worth_asking_torch or reaches_outside_allocation(readings):
+            return readings
+        readings = _ask_torch(probe, readings)
+        if reaches_outside_allocation(readings):
+            return readings
+        readings = _try_kernels(probe, readings, max(needed, ranks))
+        working = [gpu for gpu in most_free_first(readings.gpus) if gpu.works]
+        if with_bitsandbytes and working and probe.is_open:
+            readings = replace(readings, bitsandbytes_error=_try_bitsandbytes(probe, working[0]))
+    return readings
+
+
+def most_free_first(gpus: tuple[Gpu, ...]) -> list[Gpu]:
+    return sorted(gpus, key=lambda gpu: -(gpu.free_bytes or 0))
+
+
+def ask_driver(probe: Probe, limit_s: float) -> Driver:
+    from launcher.node import nvml  # a job on the CPU need not load pynvml
+
+    try:
+        return probe.call(nvml.read_driver, limit_s=limit_s)
+    except ProbeError as error:
+        return Driver(error=str(error))
+
+
+def _ask_torch(probe: Probe, readings: Readings) -> Readings:
+    try:
+        torch = probe.call(cuda.load_torch, limit_s=IMPORT_LIMIT_S)
+    except ProbeError as error:
+        return replace(readings, torch=Torch(import_error=str(error)))
+    try:
+        listed = probe.call(cuda.list_gpus, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return replace(readings, torch=replace(torch, cuda_error=str(error)))
+    gpus = []
+    for gpu in listed:
+        card = find_card(gpu.uuid, readings.visible_devices, readings.driver.cards)
+        gpus.append(replace(gpu, card=card, free_bytes=card.free_bytes if card else None))
+    return replace(readings, torch=torch, gpus=tuple(gpus))
+
+
+def _try_kernels(probe: Probe, readings: Readings, wanted: int) -> Readings:
+    gpus = list(readings.gpus)
+    for gpu in most_free_first(readings.gpus):
+        if probe.is_open and sum(other.works for other in gpus) < wanted and not gpu_fault(gpu, readings):
+            gpus[gpu.index] = _try_kernel(probe, gpu)
+    return replace(readings, gpus=tuple(gpus))
+
+
+def _try_kernel(probe: Probe, gpu: Gpu) -> Gpu:
+    try:
+        free = probe.call(cuda.run_kernel, gpu.device, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return replace(gpu, was_tried=True, kernel_error=str(error))
+    # NVML's figure is from before any context, and so compares fairly with the GPUs that were not tried.
+    return replace(gpu, was_tried=True, free_bytes=free if gpu.free_bytes is None else gpu.free_bytes)
+
+
+def _try_bitsandbytes(probe: Probe, gpu: Gpu) -> str | None:
+    try:
+        probe.call(cuda.load_bitsandbytes, limit_s=IMPORT_LIMIT_S)
+        probe.call(cuda.run_bitsandbytes, gpu.device, limit_s=CALL_LIMIT_S)
+    except ProbeError as error:
+        return str(error)
+    return None

@@ -33,6 +33,10 @@ class Connection:
     ssh: list[str]
     folder: str
 
+    def run(self, function: str, *arguments: str) -> None:
+        with self.call(function, *arguments) as call:
+            call.finish()
+
     @contextlib.contextmanager
     def call(self, function: str, *arguments: str) -> Iterator["Call"]:
         """Start a function of login_node.sh. Its stderr is ours."""

@@ -1,5 +1,6 @@
 """Sending the files that have changed, and bringing a result back."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -83,11 +84,8 @@ def _inventory(connection: Connection, names: list[str]) -> tuple[Record, dict[s
 
 
 def _write_and_close(stream: Any, content: bytes) -> None:
-    try:
+    with contextlib.suppress(OSError, ValueError), stream:  # the reader learns of a failure from ssh's exit status
         stream.write(content)
-        stream.close()
-    except (OSError, ValueError):
-        return  # the reader learns of it from ssh's exit status
 
 
 def _upload(connection: Connection, changed: dict[str, Path], deleted: list[str], record: Record) -> None:
@@ -112,7 +110,7 @@ def _upload(connection: Connection, changed: dict[str, Path], deleted: list[str]
         call.finish()
 
 
-def bring(connection: Connection, source: str, target: Path) -> None:
+def download(connection: Connection, source: str, target: Path) -> None:
     """A file, or a folder of plain files. It appears whole or not at all."""
     draft = files.draft_beside(target)
     try:

@@ -15,16 +15,16 @@ from pathlib import Path
 
 from launcher.config.compose import compose
 from launcher.config.fields import rules_of, settings_in
+from launcher.config.overrides import expand, values_of
 from launcher.config.schema import Config
 from launcher.config.sources import default_job
-from launcher.config.sweeping import expand, values_of
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
 from launcher.requests.job_code import build_settings, find_job
 
 _OWN_FOLDERS = ("conf", "envs", "jobs", "slurm_templates")
-_PLACES_THERE = ("runs_dir", "env.venv", "job.to")
+_PATHS_ON_THE_CLUSTER = ("runs_dir", "env.venv", "job.to")
 _MARKS_OF_OTHER_FOLDERS = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 _CODE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".r", ".jl")
 _MOST_UNNAMED_BYTES = 100 * 2**20
@@ -132,7 +132,7 @@ def _paths_in(config: Config) -> Iterator[tuple[str, str]]:
         module = find_job(config.job["name"]).load_for_submission()
         settings += settings_in(build_settings(module, config.job), "job.")
     for key, owner, field in settings:
-        if rules_of(field).path and key not in _PLACES_THERE and (value := getattr(owner, field.name)):
+        if rules_of(field).path and key not in _PATHS_ON_THE_CLUSTER and (value := getattr(owner, field.name)):
             yield key, value
 
 

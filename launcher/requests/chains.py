@@ -10,8 +10,7 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.errors import JobError, RequestError
 from launcher.requests.hooks import Preflight
-from launcher.runs.folder import RunFolder, find_run
-from launcher.runs.sweeps import find_runs, find_sweep
+from launcher.runs.folder import RunFolder, find_run, find_runs, find_sweep
 
 _PREFIX = "run:"
 
@@ -24,7 +23,7 @@ def link_parents(config: Config) -> tuple[Config, dict[str, str]]:
             if not (name := value.removeprefix(_PREFIX)) or find_sweep(runs_dir, name):
                 raise RequestError(f"job.{key}={value} must name one run: `retorta status` lists them.")
             parent = find_run(runs_dir, name)
-            if has_completed(parent) and not parent.result().exists():
+            if parent.has_completed() and not parent.result().exists():
                 lacks = parent.result().name + "/" * (not parent.result().suffix)
                 raise RequestError(f"{parent.name} has no {lacks} for job.{key}: after={name} would just wait for it.")
             job[key], pins[f"job.{key}"] = str(parent.result()), _pin(parent)
@@ -51,20 +50,16 @@ def unfinished_results(config: Config, inputs: Mapping[str, str]) -> dict[str, C
     """The results that are yet to come, of parents and of their parents, with the configs that will make them."""
     unfinished: dict[str, Config] = {}
     for parent in _sources(config, inputs).values():
-        if not has_completed(parent):
+        if not parent.has_completed():
             making = unfinished[str(parent.result())] = parent.config()
             unfinished |= unfinished_results(making, parent.manifest()["inputs"])
     return unfinished
 
 
-def has_completed(run: RunFolder) -> bool:
-    return any(attempt.outcome == "completed" for attempt in run.attempts())
-
-
 def check_in_job(module: ModuleType, config: Config, settings: Any, inputs: Mapping[str, str]) -> None:
     """At submission a parent's result may have been known only by its base, and sbatch by hand waits for nobody."""
     for parent in parents_of(config, inputs):
-        if not has_completed(parent):
+        if not parent.has_completed():
             raise JobError(f"It needs {parent.name}, which has not completed: resume that run, and then this one.")
     if _sources(config, inputs) and (check := getattr(module, "check", None)):
         check(Preflight(config, settings, may_download=False, is_frozen=True))

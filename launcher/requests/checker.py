@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.schema import Config
-from launcher.environments.requirements import check_environment
+from launcher.environments.inspection import check_environment
 from launcher.errors import RequestError
 from launcher.requests.identity import Finder, free_names
 from launcher.requests.job_code import JobCode

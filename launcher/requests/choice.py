@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from launcher.config.overrides import format_setting
 from launcher.config.units import format_bytes
 from launcher.requests.hooks import Estimate, Place
 
 Verdict = Literal["fits", "tight", "too large", "unknown"]
 
 # How far an estimate may be too high, and so how far over the limit a run still gets its chance.
-_DOUBT = {"cpu": 0.1, "cuda": 0.0}
+_TOLERANCE = {"cpu": 0.1, "cuda": 0.0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Options:
             return "unknown"
         if estimate.peak_bytes <= memory * (1 - self.reserve):
             return "fits"
-        return "tight" if estimate.peak_bytes <= memory * (1 + _DOUBT[place.device]) else "too large"
+        return "tight" if estimate.peak_bytes <= memory * (1 + _TOLERANCE[place.device]) else "too large"
 
     def allowed(self) -> list[list[Estimate]]:
         """For each method that changes nothing which was set, its estimate at each place."""
@@ -80,10 +81,10 @@ def describe_place(place: Place) -> str:
 
 
 def describe_settings(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items())
+    return " ".join(f"{key}={format_setting(value)}" for key, value in settings.items())
 
 
-def ways_out(options: Options) -> list[str]:
+def changes_that_fit(options: Options) -> list[str]:
     """Changes to what was set with which the run would fit: the least lossy for each set of keys."""
     ways: dict[tuple[str, ...], str] = {}
     for estimate in options.estimates:

@@ -1,27 +1,34 @@
-"""Asking a job what it needs, and settling with that its method, its partitions and its memory."""
+"""Asking a job what it needs on the hardware where it may land, and settling its method, partitions and memory."""
 
 import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.config.fields import settings_in
-from launcher.config.method import method_of, with_method
 from launcher.config.schema import Config
+from launcher.config.site import Partition
 from launcher.config.units import format_bytes, format_mib, parse_mib
 from launcher.errors import RequestError
-from launcher.requests.choice import Choice, Options, choose, describe_need, describe_settings, ways_out
-from launcher.requests.hardware import find_places, partition_place
+from launcher.node import allocation
+from launcher.node.budget import read_memory
+from launcher.node.gpu_check import ask_driver
+from launcher.node.probe import Probe
+from launcher.node.readings import Card, resolve_visible
+from launcher.requests.choice import Choice, Options, changes_that_fit, choose, describe_need, describe_settings
 from launcher.requests.hooks import Place
-from launcher.requests.request import Request
+from launcher.requests.request import Request, method_of, with_method
 from launcher.requests.resources import known_partitions, resolve_resources
 from launcher.runs.folder import RunFolder
 from launcher.slurm.partitions import Live
 
 _COUNTS = (1, 2, 4, 8)  # of nodes, and of GPUs on each, that a refusal may suggest
+_HERE = "this machine"
+_DRIVER_LIMIT_S = 10
 
 
 def plan_request(request: Request, run: RunFolder | None = None) -> Request:
@@ -40,7 +47,7 @@ def gather_options(request: Request, places: list[Place] | None = None) -> Optio
     if not (plan := getattr(request.code.load_for_submission(), "plan", None)):
         return None
     config = request.config
-    places = places or find_places(config, request.asked.mem, request.live)
+    places = places or _find_places(config, request.asked.mem, request.live)
     estimates = plan(request.preflight, places)
     values = {key: getattr(owner, field.name) for key, owner, field in settings_in(config)}
     values |= {f"job.{key}": value for key, value in config.job.items()}
@@ -72,10 +79,10 @@ def apply_choice(request: Request, options: Options, choice: Choice) -> Request:
 def describe_refusal(request: Request, options: Options) -> str:
     too_large = (e for method in options.allowed() for e in method if options.verdict(e) == "too large")
     nearest = min(too_large, key=lambda e: e.peak_bytes / (options.place_of(e).memory_bytes or 1))
-    place, ways = options.place_of(nearest), ways_out(options)
+    place, ways = options.place_of(nearest), changes_that_fit(options)
     if place.device == "cpu" and request.asked.mem != "auto":
         enough = math.ceil(nearest.peak_bytes / (1 - options.reserve) / 2**30)
-        most = find_places(request.config, "auto", request.live)
+        most = _find_places(request.config, "auto", request.live)
         if all((other.memory_bytes or math.inf) >= enough * 2**30 for other in most):
             ways.insert(0, f"mem={enough}G")
     if place.device == "cuda" and not request.config.runs_here:
@@ -86,7 +93,7 @@ def describe_refusal(request: Request, options: Options) -> str:
 
 def _partitions_that_fit(request: Request) -> list[str]:
     partitions = known_partitions(request.asked, request.live).items()
-    places = [partition_place(request.config, name, p, None) for name, p in partitions if p.gpu_memory]
+    places = [_partition_place(request.config, name, p, None) for name, p in partitions if p.gpu_memory]
     anywhere = dataclasses.replace(request, asked=dataclasses.replace(request.asked, partition="auto"))
     if places and (choice := _choice_that_fits(anywhere, places)):
         return ["partition=" + ",".join(estimate.place for estimate in choice.estimates)]
@@ -147,3 +154,37 @@ def _with_resources(config: Config, asked: Config, live: Live, choice: Choice, h
         needed_mib = max(needed_mib, parse_mib(config.cluster.default_mem))
     unresolved = dataclasses.replace(config, partition=partition, cpus=asked.cpus, mem=asked.mem, time=asked.time)
     return resolve_resources(unresolved, live, needed_mem=format_mib(needed_mib))
+
+
+def _find_places(config: Config, mem: str, live: Live) -> list[Place]:
+    """`config` has its resources resolved, and `mem` is as it was asked."""
+    requested = None if mem == "auto" else parse_mib(mem) * 2**20
+    if config.runs_here:
+        return [_gpu_here(config) or Place(_HERE, "cpu", read_memory(requested).limit)]
+    known = known_partitions(config, live)
+    names = ["the default partition"] if config.partition == "auto" else config.partition.split(",")
+    return [_partition_place(config, name, known.get(name, Partition()), requested) for name in names]
+
+
+def _partition_place(config: Config, name: str, partition: Partition, requested: int | None) -> Place:
+    def in_bytes(size: str | None) -> int | None:
+        return parse_mib(size) * 2**20 if size else None
+
+    if config.wants_gpu:
+        return Place(name, "cuda", in_bytes(partition.gpu_memory), partition.gpu)
+    return Place(name, "cpu", requested or in_bytes(partition.mem_per_node))
+
+
+def _gpu_here(config: Config) -> Place | None:
+    """The GPU check gives the ranks the visible GPUs with the most free memory. This is the last of those."""
+    if config.device == "cpu" or config.gpus == 0:
+        return None
+    cards: list[Card] = []
+    if (allocated := allocation.gpus(os.environ)) is None or allocated.count:
+        with contextlib.closing(Probe()) as probe:
+            driver = ask_driver(probe, _DRIVER_LIMIT_S)
+            cards, _ = resolve_visible(os.environ.get("CUDA_VISIBLE_DEVICES"), driver.cards)
+    freest = sorted((card for card in cards if not card.error), key=lambda card: -(card.free_bytes or 0))
+    if taken := freest[: 1 if config.debug else config.ranks_per_node]:
+        return Place(_HERE, "cuda", taken[-1].free_bytes, taken[-1].name)
+    return Place(_HERE, "cuda", None) if config.device == "cuda" or config.gpus else None

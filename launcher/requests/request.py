@@ -5,14 +5,13 @@ import dataclasses
 import glob
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from launcher.config.access_tokens import refuse_tokens
-from launcher.config.fields import rules_of, settings_in
-from launcher.config.method import keys_at_auto, with_method
-from launcher.config.schema import Config
+from launcher.config.fields import flatten, rules_of, settings_in
+from launcher.config.schema import METHOD_KEYS, Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
@@ -22,6 +21,7 @@ from launcher.slurm.partitions import Live
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3
+_TOKEN = re.compile(r"""\bhf_[A-Za-z0-9]{30,}\b|\b(HF|HUGGING_FACE_HUB)_TOKEN=["']?\w""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,15 +98,27 @@ def make_request(
 
 def make_unchecked_request(asked: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
     check_name(asked.name)
-    refuse_tokens(asked)
+    refuse_tokens(dataclasses.asdict(asked))
     code = code or find_job(asked.job["name"])
     linked, pins = link_parents(asked)
     config, settings = settle(linked, code.load_for_submission())
-    open_keys = keys_at_auto(config)
+    open_keys = [key for key, value in method_of(config).items() if value in (None, "auto")]
     plain = with_method(config, config.train.plain_method(), open_keys)
     preflight = Preflight(plain, settings, may_download, pins, open_keys=open_keys)
     preflight.unfinished = unfinished_results(config, pins)
     return Request(code, preflight, identify(config, settings), asked)
+
+
+def method_of(config: Config) -> dict[str, Any]:
+    """The settings that change the result, and that the plan may choose when they are left at `auto`."""
+    return {key: getattr(config.train, key.removeprefix("train.")) for key in METHOD_KEYS}
+
+
+def with_method(config: Config, values: dict[str, Any], keys: list[str]) -> Config:
+    """The config with these of the `values`, each recorded as the plan's choice."""
+    chosen = {key.removeprefix("train."): values[key] for key in keys if key in values}
+    planned = [key for key in METHOD_KEYS if key in keys or key in config.planned]
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, **chosen), planned=planned)
 
 
 def check_name(name: str | None) -> None:
@@ -119,6 +131,16 @@ def check_name(name: str | None) -> None:
         )
     if len(name.encode()) > _MAX_NAME_BYTES:
         raise RequestError(f"The name is too long for a folder: keep it within {_MAX_NAME_BYTES} bytes.")
+
+
+def refuse_tokens(values: Mapping[str, Any]) -> None:
+    """Others may be able to read the config and the script."""
+    for key, value in flatten(values):
+        if any(_TOKEN.search(str(item)) for item in (value if isinstance(value, list) else [value])):
+            raise RequestError(
+                f"{key} holds an access token, which would be written to the run's folder: remove it, "
+                "and run `hf auth login` or export HF_TOKEN in your shell."
+            )
 
 
 def _make_paths_absolute(section: Any, prefix: str = "") -> None:

@@ -2,20 +2,20 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from launcher.config.compose import Composer
-from launcher.config.sweeping import expand
+from launcher.config.compose import compose, merge_files
+from launcher.config.overrides import expand
 from launcher.errors import RequestError
 from launcher.requests.checker import Checker, check_machine, locate
 from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, index_runs
 from launcher.requests.request import Request
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import Points, RunFolder, Sweep, describe_point
 from launcher.runs.status import needs_start, read_existing
-from launcher.runs.sweeps import Points, Sweep, describe_point
 
 
 @dataclasses.dataclass
@@ -39,10 +39,11 @@ class CheckedSweep:
 def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool) -> CheckedSweep:
     """One wrong point refuses them all, before anything is written."""
     shared, swept = expand(words)
-    composer, checker, points = Composer(command=command), Checker(may_download), []
+    merge, checker, points = functools.cache(merge_files), Checker(may_download), []
     for values in swept:
         with _naming(values):
-            asked, cluster_was_named = composer([*shared, *(f"{key}={text}" for key, text in values.items())])
+            own = [f"{key}={text}" for key, text in values.items()]
+            asked, cluster_was_named = compose(shared + own, command=command, merge=merge)
             if may_download:
                 check_machine(asked, cluster_was_named=cluster_was_named)
             points.append(Point(values, checker.check(asked)))

@@ -1,12 +1,20 @@
-"""The geometry of a report's plots. Positions are percentages, so that a plot stretches and its text does not."""
+"""The geometry of a report's plots and of its timeline of attempts.
+
+Positions are percentages, so that a plot stretches and its text does not.
+"""
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Sequence
 from statistics import fmean
 
+from launcher.results.history import History
+from launcher.results.usage import end_of, format_seconds
+
 Point = tuple[float, float]
 _MOST_POINTS, _MOST_DOTS = 300, 30
+_UNITS = ((86400, " d"), (3600, " h"), (60, " min"), (1, " s"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +52,28 @@ class Chart:
     def dots(self, line: Line) -> Sequence[Point]:
         is_sparse = len(line.points) <= _MOST_DOTS and line.colour is not None and not line.is_dashed
         return line.points if is_sparse or len(line.points) == 1 else ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    start: float
+    end: float
+    outcome: str
+    summary: str
+    cause: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Lane:
+    name: str
+    start: float
+    spans: list[Span]
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    axis: Axis
+    lanes: list[Lane]
 
 
 def make_chart(
@@ -98,3 +128,29 @@ def _label(value: float, step: float) -> str:
         if step >= size / 2:
             return f"{value / size:.10g}{suffix}"
     return f"{value:,.{max(0, -math.floor(math.log10(step) + 1e-9))}f}"
+
+
+def make_timeline(histories: Sequence[History]) -> Timeline | None:
+    """The attempts of one run or of many, on a common clock."""
+    lanes = [Lane(h.name, h.manifest["created"], _spans(h)) for h in histories if h.status.attempts]
+    if not lanes:
+        return None
+    origin = min(min(lane.start, lane.spans[0].start) for lane in lanes)
+    length = max(1.0, *(span.end - origin for lane in lanes for span in lane.spans))
+    unit, suffix = next((pair for pair in _UNITS if length >= 3 * pair[0]), _UNITS[-1])
+    ticks = make_axis(0, length / unit, least_step=1, widen=False, unit=suffix).ticks
+    return Timeline(Axis(origin, origin + length, [(origin + count * unit, label) for count, label in ticks]), lanes)
+
+
+def _spans(history: History) -> list[Span]:
+    spans, status = [], history.status
+    for attempt in status.attempts:
+        is_running = attempt is status.attempts[-1] and status.state == "running" and not attempt.outcome
+        end = time.time() if is_running else end_of(attempt, history.events)
+        summary = f"Attempt {attempt.number} on {attempt.node}, {format_seconds(end - attempt.started)}"
+        if attempt.last_step:
+            summary += f", from step {attempt.first_step or 0:,} to {attempt.last_step:,}"
+        cause = (attempt.cause or "") + (f" Retorta {attempt.change}." if attempt.change else "")
+        outcome = "running" if is_running else attempt.outcome or "failed"
+        spans.append(Span(attempt.started, end, outcome, summary, cause))
+    return spans

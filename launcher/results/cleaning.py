@@ -1,5 +1,6 @@
 """Deciding what a runs folder can do without, and removing it. No link is ever followed."""
 
+import contextlib
 import dataclasses
 import os
 import shutil
@@ -7,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher import files
-from launcher.errors import RequestError
-from launcher.results.history import History, format_setting
+from launcher.config.overrides import format_setting
+from launcher.errors import refusing_os_errors
+from launcher.results.history import History
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,32 +19,31 @@ class Item:
     kept_because: str | None
 
 
-def survey(named: Sequence[History], everyone: Sequence[History], cache: Path | None, *, stopped: bool) -> list[Item]:
-    """`everyone` is every run that may need something of the named runs' or of the cache."""
-    needy = [h for h in everyone if h.status.is_live or (h.status.state != "completed" and not stopped)]
+def survey(named: Sequence[History], all_runs: Sequence[History], cache: Path | None, *, stopped: bool) -> list[Item]:
+    """`all_runs` is every run that may need something of the named runs' or of the cache."""
+    unfinished = [h for h in all_runs if h.status.is_live or (h.status.state != "completed" and not stopped)]
     # An adapter is no result without its base, which may be another run's checkpoint.
-    adapters = [history for history in everyone if (history.run.model_dir / "adapter_config.json").exists()]
+    adapters = [history for history in all_runs if (history.run.model_dir / "adapter_config.json").exists()]
     readers = [
-        (h, text) for h in (*needy, *adapters) if "/checkpoints" in (text := format_setting([*h.settings.values()]))
+        (h, text)
+        for h in (*unfinished, *adapters)
+        if "/checkpoints" in (text := format_setting([*h.settings.values()]))
     ]
     found = [item for history in named for item in _of_run(history, readers, stopped)]
     if cache:
-        found += _of_cache(cache, needy)
+        found += _of_cache(cache, unfinished)
     return [Item(path, reason or _is_link(path)) for path, reason in found]
 
 
 def remove(item: Item) -> None:
     """Renamed first, so that no run ever finds half of a checkpoint or of a cache."""
-    doomed = files.draft_beside(item.path)
-    try:
-        item.path.rename(doomed)
+    renamed = files.draft_beside(item.path)
+    # A missing one was removed by another `clean`.
+    with refusing_os_errors(f"remove {item.path}", "check its permissions"), contextlib.suppress(FileNotFoundError):
+        item.path.rename(renamed)
         if item.path.name == "checkpoints":
             item.path.mkdir()
-        shutil.rmtree(doomed) if doomed.is_dir() else doomed.unlink()
-    except FileNotFoundError:
-        pass  # another `clean` was quicker
-    except OSError as error:
-        raise RequestError(f"Cannot remove {item.path} ({error.strerror}): check its permissions.") from None
+        shutil.rmtree(renamed) if renamed.is_dir() else renamed.unlink()
 
 
 def _of_run(history: History, readers: list[tuple[History, str]], stopped: bool) -> Iterator[tuple[Path, str | None]]:
@@ -65,15 +66,15 @@ def _of_run(history: History, readers: list[tuple[History, str]], stopped: bool)
     yield run.checkpoints_dir, reason
 
 
-def _of_cache(cache: Path, needy: Sequence[History]) -> Iterator[tuple[Path, str | None]]:
-    if live := next((history for history in needy if history.status.is_live), None):
+def _of_cache(cache: Path, unfinished: Sequence[History]) -> Iterator[tuple[Path, str | None]]:
+    if live := next((history for history in unfinished if history.status.is_live), None):
         yield cache, f"the {live.status.state} run {live.name} may use it"
         return
     if cache.is_symlink() or not cache.is_dir():
         yield cache, None
         return
     # A job names in an event the `folder` that was costly to fill, and that a continued run would fill again.
-    needed = {Path(str(event["folder"])).name: h for h in needy for event in h.events if "folder" in event}
+    needed = {Path(str(event["folder"])).name: h for h in unfinished for event in h.events if "folder" in event}
     for folder in sorted(cache.iterdir()):
         parts = sorted(folder.iterdir()) if folder.is_dir() and not folder.is_symlink() else []
         if not any(part.name in needed for part in parts):

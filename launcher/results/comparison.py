@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.config.overrides import format_setting
 from launcher.errors import RequestError, suggest
-from launcher.results.figures import USUAL_RANKING, guess_direction
-from launcher.results.history import History, format_setting
+from launcher.results.history import USUAL_RANKING, History, guess_direction
 
 _DIRECTIONS = {":min": "lower", ":max": "higher"}
 _BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cluster\.(?!name$).*)$")

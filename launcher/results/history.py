@@ -2,17 +2,42 @@
 
 import dataclasses
 import functools
-import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Sequence
 from typing import Any
 
-from launcher.results.figures import Figure
-from launcher.runs.folder import RunFolder
+from launcher.config.fields import flatten
+from launcher.runs.folder import NOT_FIGURES, RunFolder
 from launcher.runs.status import Status, read_statuses
 
 Event = dict[str, Any]
-_NOT_FIGURES = ("time", "attempt", "step")
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|_)(acc|accuracy|f1|agreement|precision|recall|au(ro)?c|bleu|rouge\w*|score|reward|top\d+|r2|m?iou|map|dice)($|_)"
+)
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl|error|r?mse|mae|wer|cer|parameters)($|_)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """The arguments of `Job.describe_figure`."""
+
+    name: str
+    better: str | None
+    label: str | None = None
+    is_share: bool = False
+
+
+# For a run whose job described none. A loss is per token, so it would favour the vocabulary with the shortest tokens.
+USUAL_RANKING = ("valid_bits_per_byte", "valid_loss")
+USUAL_FIGURES = (
+    Figure("valid_loss", "lower", "Validation loss"),
+    Figure("valid_bits_per_byte", "lower", "Bits per byte"),
+    Figure("valid_accuracy", "higher", "Accuracy", is_share=True),
+    Figure("valid_macro_f1", "higher", "Macro F1", is_share=True),
+    Figure("valid_agreement", "higher", "Agreement", is_share=True),
+    Figure("test_loss", "lower", "Test loss"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +55,7 @@ class History:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        return dict(_flatten(self.config))
+        return dict(flatten(self.config))
 
     @functools.cached_property
     def manifest(self) -> dict[str, Any]:
@@ -54,7 +79,7 @@ class History:
             f"{event.get('split', 'valid')}_{name}": value
             for event in self.all("eval")
             for name, value in event.items()
-            if name not in _NOT_FIGURES
+            if name not in NOT_FIGURES
         }
         return {name: value for name, value in (evaluated | self.status.metrics).items() if is_number(value)}
 
@@ -96,22 +121,12 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def format_setting(value: Any) -> str:
-    """As it would be typed after `key=`."""
-    if isinstance(value, list):
-        return f"[{','.join(map(format_setting, value))}]"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def format_figure(value: float) -> str:
     if not 1e-3 <= abs(value) < 1e15 and value:
         return f"{value:.2e}"
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.4f}"
 
 
-def _flatten(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def guess_direction(name: str) -> str | None:
+    """Which way a figure is better, where its job did not say."""
+    return "higher" if _HIGHER_IS_BETTER.search(name) else "lower" if _LOWER_IS_BETTER.search(name) else None

@@ -9,14 +9,14 @@ from typing import Any
 import jinja2
 
 from launcher import __version__
-from launcher.results.charts import Chart, Line, make_chart
+from launcher.config.overrides import format_setting
+from launcher.errors import RequestError
+from launcher.results.charts import Chart, Line, make_chart, make_timeline
 from launcher.results.comparison import Comparison, brief_setting, compare
-from launcher.results.figures import USUAL_FIGURES, Figure
-from launcher.results.history import History, format_figure, format_setting
-from launcher.results.timeline import make_timeline
+from launcher.results.history import USUAL_FIGURES, Figure, History, format_figure
 from launcher.results.usage import format_seconds, read_usage, usage_rows
 
-SIGNATURE = '<meta name="generator" content="Retorta'
+_SIGNATURE = b'<meta name="generator" content="Retorta'
 _COLOURS = 8
 
 
@@ -54,6 +54,16 @@ def render_report(title: str, histories: Sequence[History], by: str | None = Non
         timeline=make_timeline(ordered),
     )
     return page.encode(errors="replace").decode()  # a cut answer may end in half a character
+
+
+def check_replaceable(path: Path) -> None:
+    """An earlier report is replaced, and nothing else is."""
+    if path.is_file():
+        with path.open("rb") as file:
+            if not (start := file.read(256)) or _SIGNATURE in start:
+                return
+    if path.exists():
+        raise RequestError(f"{path} exists and is not a report: choose another file with --to.")
 
 
 def _describe(history: History) -> str:

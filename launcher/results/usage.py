@@ -27,14 +27,8 @@ class Usage:
     gpu_busy: float | None
 
 
-def describe_usage(run: RunFolder) -> list[str]:
-    """Lines for people; none until an attempt has ended."""
-    rows = usage_rows(run)
-    width = max(map(len, rows), default=0)
-    return [f"{label:<{width}}  {text}" for label, text in rows.items()]
-
-
 def usage_rows(run: RunFolder) -> dict[str, str]:
+    """For people; none until an attempt has ended."""
     if not (usage := read_usage(run)):
         return {}
     config, attempts = run.config(), run.attempts()

@@ -1,4 +1,4 @@
-"""A run's folder: the one record of what was asked and what happened. See docs/run-folder.md."""
+"""The folders of runs and of sweeps: the one record of what was asked and what happened. See docs/run-folder.md."""
 
 import dataclasses
 import json
@@ -15,6 +15,8 @@ from launcher.config.stored import load_yaml
 from launcher.errors import RequestError, suggest
 
 FORMAT_VERSION = 2
+CACHE_FOLDER = ".retorta-cache"  # beside the runs
+NOT_FIGURES = ("time", "attempt", "step")  # of the numbers in an event
 
 Outcome = Literal["completed", "failed", "cancelled", "retried", "requeued", "interrupted"]
 Fault = Literal[
@@ -31,6 +33,8 @@ Fault = Literal[
     "host_memory",
     "gpu_memory",
 ]
+Points = dict[str, dict[str, str]]
+"""By the name of each point's run, the values of the swept keys as they were typed."""
 Remedy = Literal["shrink", "more_memory", "avoid_node"]
 
 
@@ -87,65 +91,37 @@ class Submission:
 
 
 @dataclasses.dataclass(frozen=True)
+class _Entry:
+    """As an attribute of a run or a sweep, a path in its folder."""
+
+    name: str
+
+    def __get__(self, folder: "RunFolder | Sweep", _owner: object) -> Path:
+        return folder.path / self.name
+
+
+@dataclasses.dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    manifest_file = _Entry("run.json")
+    config_file = _Entry("config.yaml")
+    script_file = _Entry("job.sbatch")
+    events_file = _Entry("events.jsonl")
+    metrics_file = _Entry("metrics.json")
+    log_file = _Entry("logs/run.log")
+    code_dir = _Entry("code")
+    work_dir = _Entry("work")
+    checkpoints_dir = _Entry("checkpoints")
+    model_dir = _Entry("model")
+    state_dir = _Entry("state")
+    progress_file = _Entry("state/progress.json")
+    stop_file = _Entry("state/stop")
+    reserve_file = _Entry("state/reserve")  # holds room on the disk for recording an attempt's end
 
     @property
     def name(self) -> str:
         return self.path.name
-
-    @property
-    def manifest_file(self) -> Path:
-        return self.path / "run.json"
-
-    @property
-    def config_file(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def script_file(self) -> Path:
-        return self.path / "job.sbatch"
-
-    @property
-    def events_file(self) -> Path:
-        return self.path / "events.jsonl"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "logs" / "run.log"
-
-    @property
-    def code_dir(self) -> Path:
-        return self.path / "code"
-
-    @property
-    def checkpoints_dir(self) -> Path:
-        return self.path / "checkpoints"
-
-    @property
-    def model_dir(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def metrics_file(self) -> Path:
-        return self.path / "metrics.json"
-
-    @property
-    def state_dir(self) -> Path:
-        return self.path / "state"
-
-    @property
-    def progress_file(self) -> Path:
-        return self.state_dir / "progress.json"
-
-    @property
-    def stop_file(self) -> Path:
-        return self.state_dir / "stop"
-
-    @property
-    def reserve_file(self) -> Path:
-        """Holds room on the disk for recording an attempt's end."""
-        return self.state_dir / "reserve"
 
     def ranks_dir(self, attempt: int) -> Path:
         return self.state_dir / f"ranks-{attempt}"
@@ -196,6 +172,9 @@ class RunFolder:
         found = (Attempt(**files.read_json(path)) for path in self.state_dir.glob("attempt-*.json"))
         return sorted(found, key=lambda attempt: attempt.number)
 
+    def has_completed(self) -> bool:
+        return any(attempt.outcome == "completed" for attempt in self.attempts())
+
     def attempt_file(self, attempt: Attempt) -> Path:
         """Its modification time is the supervisor's heartbeat."""
         return self.state_dir / f"attempt-{attempt.number}.json"
@@ -225,6 +204,39 @@ class RunFolder:
         return events
 
 
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Its points are ordinary runs beside it, so it holds only their list and its array scripts."""
+
+    path: Path
+
+    file = _Entry("sweep.json")
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def exists(self) -> bool:
+        return self.file.is_file()
+
+    def points(self) -> Points:
+        """Less those whose folders were deleted."""
+        stored = files.read_json(self.file) or {"format": FORMAT_VERSION, "points": {}}
+        if stored["format"] > FORMAT_VERSION:
+            raise RequestError(f"{self.path} was written in a newer format: upgrade Retorta.")
+        return {name: values for name, values in stored["points"].items() if self._run(name).exists()}
+
+    def runs(self) -> list[RunFolder]:
+        return [self._run(name) for name in self.points()]
+
+    def add(self, points: Points) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        files.write_json(self.file, {"format": FORMAT_VERSION, "points": self.points() | points})
+
+    def _run(self, name: str) -> RunFolder:
+        return RunFolder(self.path.with_name(name))
+
+
 def list_runs(runs_dir: Path) -> list[RunFolder]:
     """Oldest first."""
     manifests = (path for path in runs_dir.glob("*/run.json") if not path.parent.name.startswith("."))
@@ -239,3 +251,30 @@ def find_run(runs_dir: Path, name: str) -> RunFolder:
     if names := [run.name for run in list_runs(runs_dir)]:
         raise RequestError(f"There is no run {name} in {runs_dir}: {suggest(name, names[-20:])}")
     raise RequestError(f"There is no run in {runs_dir}: add runs_dir=FOLDER if {name} is elsewhere.")
+
+
+def list_sweeps(runs_dir: Path) -> list[Sweep]:
+    """Oldest first."""
+    return [Sweep(file.parent) for file in sorted(runs_dir.glob("*/sweep.json"), key=lambda f: f.stat().st_mtime)]
+
+
+def find_sweep(runs_dir: Path, name: str) -> Sweep | None:
+    """By its name, or by the path of its folder."""
+    if RunFolder(runs_dir / name).exists():
+        return None
+    candidates = (Sweep(path.resolve()) for path in (runs_dir / name, Path(name).expanduser()))
+    return next((sweep for sweep in candidates if sweep.exists()), None)
+
+
+def find_runs(runs_dir: Path, name: str) -> list[RunFolder]:
+    """A sweep's points, or the one run of that name."""
+    if not (sweep := find_sweep(runs_dir, name)):
+        return [find_run(runs_dir, name)]
+    if not (runs := sweep.runs()):
+        raise RequestError(f"The runs of the sweep {sweep.name} were all deleted: submit it again.")
+    return runs
+
+
+def describe_point(values: dict[str, str]) -> str:
+    """On one line, whatever the values hold."""
+    return " ".join(f"{key}={text if text.isprintable() else repr(text)}" for key, text in values.items())

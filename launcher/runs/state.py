@@ -1,14 +1,14 @@
-"""Deciding a run's state from its folder's record, and from Slurm's word or whether its process is still there."""
+"""A run's state, and why it ended: from its folder's record, its log, and Slurm's word or its process."""
 
 import dataclasses
+import re
 import socket
 import time
 from typing import Literal
 
 import psutil
 
-from launcher.runs.endings import cause_in_log
-from launcher.runs.folder import Attempt, RunFolder, Submission
+from launcher.runs.folder import Attempt, Fault, RunFolder, Submission
 from launcher.slurm.tools import UNREACHABLE, JobState
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
@@ -31,6 +31,28 @@ _WAITS_FOR = {
     "ReqNodeNotAvail": "nodes that are down or reserved",
 }
 HEARTBEAT_S = 30
+OUT_OF_MEMORY = re.compile(r"exceeded memory limit \(\d|Detected \d+ oom[-_]kill event|\d: Out Of Memory")
+_SLURM_NOTICE = re.compile(r"\*\*\* JOB .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,.*)?| DUE to .*)? \*\*\*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    fault: Fault | None
+    cause: str | None = None
+    nodes: tuple[str, ...] = ()
+    """Those at fault."""
+
+
+HOST_MEMORY = Ending("host_memory", "The job ran out of host memory.")
+PREEMPTED = Ending("preemption", "The job was preempted.")
+TIME_LIMIT = Ending("time_limit", "The time limit was reached.")
+_CANCELLED = Ending("cancel", "The job was cancelled.")
+_NOTICES = {
+    "TIME LIMIT": TIME_LIMIT,
+    "PREEMPTION": PREEMPTED,
+    "NODE FAILURE": Ending("slurm", "A node failed."),
+    "JOB REQUEUE": Ending("slurm", "The job was requeued from outside."),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,3 +152,18 @@ def _is_running(pid: int, started_by: float) -> bool:
         return process.create_time() <= started_by + 2 and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def notice_in(log: str) -> Ending | None:
+    notices = _SLURM_NOTICE.findall(log)
+    return _NOTICES.get(notices[-1], _CANCELLED) if notices else None
+
+
+def cause_in_log(log: str) -> str | None:
+    """For a job that ended with no supervisor to say why."""
+    if said := re.findall(r"^retorta: (.+)$", log, re.MULTILINE):
+        return str(said[-1])
+    if ending := HOST_MEMORY if OUT_OF_MEMORY.search(log) else notice_in(log):
+        return ending.cause
+    last_line = log.strip().rpartition("\n")[2]
+    return f"Its log ends with: {last_line}" if last_line else None

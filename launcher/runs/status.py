@@ -88,7 +88,7 @@ def _status(run: RunFolder, record: Record, queue: Queue) -> Status:
     job = queue.jobs.get(job_id or "", UNREACHABLE)
     state, cause = decide(latest, job, alive or latest.attempt != record.attempt, log)
     progress = files.read_json(run.progress_file) or {}
-    attempts = _told(latest, state, cause, progress)
+    attempts = _with_inferred_ends(latest, state, cause, progress)
     if state in ("failed", "cancelled") and (by_hand := queue.live_by_script.get(run.script_file, set()) - {job_id}):
         job_id = min(by_hand)
         state, cause, job = "pending", None, queue.jobs[job_id]
@@ -125,7 +125,7 @@ def _behind_parents(status: Status, record: Record, parents: list[Status]) -> St
     return status
 
 
-def _told(record: Record, state: State, cause: str | None, progress: dict[str, Any]) -> list[Attempt]:
+def _with_inferred_ends(record: Record, state: State, cause: str | None, progress: dict[str, Any]) -> list[Attempt]:
     """The attempts with what they could not write themselves: an end by force, and the steps that were lost."""
     attempts = [dataclasses.replace(attempt) for attempt in record.attempts]
     if attempts and (last := attempts[-1]).outcome is None:

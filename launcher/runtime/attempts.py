@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from launcher import files
+from launcher.node.allocation import node_name
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import LOST, has_heartbeat, is_alive
 from launcher.runtime.log import log
-from launcher.runtime.ranks import Report, node_name, read_reports
+from launcher.runtime.ranks import Report, read_reports
 from launcher.runtime.recovery import Decision
 from launcher.slurm.tools import query_queue
 

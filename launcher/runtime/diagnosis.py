@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 
 from launcher.errors import JobError, RequestError, Transient, is_out_of_gpu_memory
-from launcher.runs.endings import HOST_MEMORY, OUT_OF_MEMORY, PREEMPTED, TIME_LIMIT, Ending, notice_in
+from launcher.runs.state import HOST_MEMORY, OUT_OF_MEMORY, PREEMPTED, TIME_LIMIT, Ending, notice_in
 from launcher.runtime.ranks import Report
 from launcher.slurm.current_job import CurrentJob
 

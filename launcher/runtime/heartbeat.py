@@ -2,29 +2,23 @@
 
 import contextlib
 import dataclasses
-import re
 import resource
 import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from launcher import files
-from launcher.node.footprint import read_footprint
+from launcher.node.budget import read_footprint, sum_counters
 from launcher.runtime.ranks import Report
 
 _LONGEST_GAP_S = 10.0
 # The housekeeping threads of a stuck process stay well below these.
 _BUSY_BYTES_PER_S = 4096
 _BUSY_CPU_SHARE = 0.02
-
-
-class _Work(NamedTuple):
-    moved_bytes: int
-    cpu_seconds: float
 
 
 class Heartbeat:
@@ -56,20 +50,20 @@ class Heartbeat:
             files.write_json(self._file, dataclasses.asdict(self.report))
 
     def _watch(self, gap_s: float) -> None:
-        before = _read_work()
+        moved, cpu_seconds = _read_work()
         while True:
             time.sleep(gap_s)
-            now = _read_work()
+            moved_before, cpu_before = moved, cpu_seconds
+            moved, cpu_seconds = _read_work()
             # A child that ends takes its counts along, so a fall is work too.
-            is_moving_data = abs(now.moved_bytes - before.moved_bytes) > _BUSY_BYTES_PER_S * gap_s
-            is_computing = abs(now.cpu_seconds - before.cpu_seconds) > max(_BUSY_CPU_SHARE * gap_s, 0.05)
+            is_moving_data = abs(moved - moved_before) > _BUSY_BYTES_PER_S * gap_s
+            is_computing = abs(cpu_seconds - cpu_before) > max(_BUSY_CPU_SHARE * gap_s, 0.05)
             if is_moving_data or (is_computing and self.counts_cpu and not self.may_spin):
                 self.beat()
-            before = now
             self._sample_gpu()
             self.update(
                 host_peak_bytes=max(self.report.host_peak_bytes, read_footprint().resident),
-                cpu_seconds=max(self.report.cpu_seconds, now.cpu_seconds),
+                cpu_seconds=max(self.report.cpu_seconds, cpu_seconds),
             )
 
     def _sample_gpu(self) -> None:
@@ -85,21 +79,17 @@ class Heartbeat:
             self.report.gpu_busy = round(sum(self._gpu_samples) / len(self._gpu_samples), 3)
 
 
-def _read_work() -> _Work:
-    """Of this process and its children, less what this thread has spent on looking."""
+def _read_work() -> tuple[int, float]:
+    """Bytes moved and CPU seconds, of this process and its children, less what this thread has spent on looking."""
     this = psutil.Process()
     children = this.children(recursive=True)
     moved_bytes, cpu_seconds = _moved_bytes("self") - _moved_bytes("thread-self"), -time.thread_time()
     for process in (this, *children):
         with contextlib.suppress(psutil.Error):
             cpu_seconds += sum(process.cpu_times()[:4])
-    return _Work(moved_bytes + sum(_moved_bytes(str(child.pid)) for child in children), cpu_seconds)
+    return moved_bytes + sum(_moved_bytes(str(child.pid)) for child in children), cpu_seconds
 
 
 def _moved_bytes(process: str) -> int:
-    """Through system calls and through mapped files; 0 where the system does not tell."""
-    try:
-        counters = Path("/proc", process, "io").read_text()
-    except OSError:
-        return 0
-    return sum(map(int, re.findall(r"^(?:rchar|wchar|read_bytes): (\d+)$", counters, re.MULTILINE)))
+    """Through system calls and through mapped files."""
+    return sum_counters(f"{process}/io", "rchar|wchar|read_bytes")

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,9 +11,8 @@ from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.errors import JobError
 from launcher.node import budget
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import CACHE_FOLDER, NOT_FIGURES, RunFolder
 from launcher.runs.follow import describe_progress
-from launcher.runtime import tensorboard
 from launcher.runtime.attempts import since_started_by_hand
 from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.log import log
@@ -21,6 +20,7 @@ from launcher.runtime.ranks import Rank
 from launcher.runtime.recovery import count
 
 _PROGRESS_GAP_S = 0.5
+_LARGEST_FLOAT32 = 3.4e38
 
 
 class Job:
@@ -36,18 +36,24 @@ class Job:
     """A torch device that has passed the GPU check, such as `cuda:0` or `cpu`."""
     inputs: dict[str, str]
     """What `check` pinned at submission, by config key."""
+    path: Path
+    checkpoints_dir: Path
+    cache_dir: Path
+    """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live."""
     rank: int
     local_rank: int
     world_size: int
     shrinks: int
     """How often to halve the micro-batch, after attempts that called `offer_to_shrink` ran out of memory."""
 
-    def __init__(self, run: RunFolder, config: Config, rank: Rank, heartbeat: Heartbeat) -> None:
+    def __init__(self, run: RunFolder, config: Config, rank: Rank, heartbeat: Heartbeat, cleanup: ExitStack) -> None:
         self.config = config
         self.rank, self.local_rank, self.world_size = rank.number, rank.local_number, rank.world_size
         self.shrinks = count(since_started_by_hand(run), "shrink")
-        self._heartbeat = heartbeat
+        self._heartbeat, self._cleanup = heartbeat, cleanup
+        self._tensorboard: Any = None
         self.inputs = run.manifest()["inputs"]
+        self.path, self.checkpoints_dir, self.cache_dir = run.path, run.checkpoints_dir, run.path.parent / CACHE_FOLDER
         self._run = run
         # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
         self._runs_locally = config.runs_here
@@ -55,19 +61,6 @@ class Job:
         self._first_progress: tuple[int, float] | None = None
         self._progress_written = 0.0
         self._resumed_step: int | None = None
-
-    @property
-    def path(self) -> Path:
-        return self._run.path
-
-    @property
-    def checkpoints_dir(self) -> Path:
-        return self._run.checkpoints_dir
-
-    @property
-    def cache_dir(self) -> Path:
-        """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live."""
-        return self._run.path.parent / ".retorta-cache"
 
     @property
     def stop_requested(self) -> bool:
@@ -110,8 +103,8 @@ class Job:
             self._resumed_step = details.get("step")
         if self.rank == 0:
             self._run.append_event(event, **details)
-            if self.config.tensorboard:
-                tensorboard.write_event(self._run, event, details)
+            if self.config.tensorboard and event in ("step", "eval"):
+                self._add_scalars(details.get("split", "valid") if event == "eval" else "train", details)
         if message:
             self.log(event, message)
 
@@ -171,6 +164,18 @@ class Job:
         with files.whole_folder(self._run.model_dir) as folder:
             yield folder
         self.event("model_saved", str(self._run.model_dir))
+
+    def _add_scalars(self, group: str, details: dict[str, Any]) -> None:
+        from tensorboardX import SummaryWriter  # slow to import, and only such a run needs it
+
+        if not self._tensorboard:  # a file for each attempt, so that a record cut short by a crash hides nothing
+            writer = SummaryWriter(str(self.path / "tensorboard"), flush_secs=5, filename_suffix=f".{self._attempt:06}")
+            self._tensorboard = self._cleanup.enter_context(writer)
+        step = details.get("step")
+        for name, value in details.items():
+            is_figure = name not in NOT_FIGURES and isinstance(value, int | float) and abs(value) < _LARGEST_FLOAT32
+            if is_figure and isinstance(step, int) and step >= 0:
+                self._tensorboard.add_scalar(f"{group}/{name}", value, step)
 
     def _write(self, file: Path, value: Any) -> None:
         self.alive()

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import re
 import signal
 import time
 from pathlib import Path
@@ -11,11 +10,11 @@ from pathlib import Path
 from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
+from launcher.node.budget import sum_counters
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import HEARTBEAT_S
 from launcher.runtime.diagnosis import Evidence
 from launcher.runtime.log import log
-from launcher.runtime.node_check import relay_checks
 from launcher.runtime.rank_processes import RankProcesses, rendezvous
 from launcher.runtime.ranks import read_reports, stack_file
 from launcher.slurm import current_job
@@ -33,24 +32,12 @@ class Signals:
     def __init__(self, run: RunFolder) -> None:
         self.processes: RankProcesses | None = None
         self._run = run
-        self._received: set[int] = set()
+        self.terminated = self.impatient = False
+        self.warned = False  # by Slurm, before the time limit and, at some sites, before a preemption
         for number in (*_END_SIGNALS, signal.SIGUSR1):
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # respect nohup
                 signal.signal(number, self._request_stop)
         signal.signal(signal.SIGTSTP, self._pause)
-
-    @property
-    def terminated(self) -> bool:
-        return bool(self._received - {signal.SIGUSR1})
-
-    @property
-    def warned(self) -> bool:
-        """Slurm sends this before the time limit and, at some sites, before a preemption."""
-        return signal.SIGUSR1 in self._received
-
-    @property
-    def impatient(self) -> bool:
-        return signal.SIGQUIT in self._received
 
     def ignore(self) -> None:
         """Children inherit this, so the SIGTERM of a requeue spares the scontrol that follows it."""
@@ -58,7 +45,9 @@ class Signals:
             signal.signal(number, signal.SIG_IGN)
 
     def _request_stop(self, number: int, _frame: object) -> None:
-        self._received.add(number)
+        self.terminated |= number != signal.SIGUSR1
+        self.warned |= number == signal.SIGUSR1
+        self.impatient |= number == signal.SIGQUIT
         with contextlib.suppress(OSError):
             self._run.stop_file.touch()  # a file, since NCCL and data loaders have their own uses for signals
 
@@ -111,7 +100,7 @@ def _watch(run: RunFolder, config: Config, attempt: Attempt, processes: RankProc
         next_look = time.monotonic() + gap_s
         with contextlib.suppress(OSError):  # a file server that is away must not end the supervisor
             run.attempt_file(attempt).touch()
-            relay_checks(run, attempt.number, relayed)
+            _relay_gpu_checks(run, attempt.number, relayed)
             latest = [run.log_size(), *(report.signs_of_life for report in read_reports(run, attempt.number))]
             # Looks are counted, not seconds, so that a suspended job is not taken for a hung one.
             signs, silent_looks = latest, silent_looks + 1 if latest == signs else 0
@@ -119,7 +108,7 @@ def _watch(run: RunFolder, config: Config, attempt: Attempt, processes: RankProc
             _log_stacks(run, config, attempt, processes)
             break
     with contextlib.suppress(OSError):
-        relay_checks(run, attempt.number, relayed)
+        _relay_gpu_checks(run, attempt.number, relayed)
     return silent_looks * gap_s >= hang_after_s
 
 
@@ -147,7 +136,11 @@ def _log_stacks(run: RunFolder, config: Config, attempt: Attempt, processes: Ran
 
 def _kernel_memory_kills() -> int:
     """Of the whole machine: without root, nothing tells whom the kernel chose."""
-    with contextlib.suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)$", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0
+    return sum_counters("vmstat", "oom_kill")
+
+
+def _relay_gpu_checks(run: RunFolder, attempt: int, relayed: set[Path]) -> None:
+    """Record the checks that the workers of other nodes have left, as those do not write to events.jsonl."""
+    for file in sorted(set(run.ranks_dir(attempt).glob("gpus-[1-9]*.json")) - relayed):
+        run.append_event("gpu_check", attempt=attempt, **files.read_json(file)["details"])
+        relayed.add(file)

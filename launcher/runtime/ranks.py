@@ -1,8 +1,6 @@
 """A rank's place among the others, and the report through which it speaks to the supervisor."""
 
 import dataclasses
-import os
-import socket
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -46,10 +44,6 @@ class Report:
     cpu_seconds: float = 0.0
     gpu_peak_bytes: int | None = None
     gpu_busy: float | None = None
-
-
-def node_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def report_file(run: RunFolder, attempt: int, rank: int) -> Path:

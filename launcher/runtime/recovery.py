@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from launcher.config.units import format_mib
-from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, Outcome, Remedy
+from launcher.runs.state import Ending
 
 MEMORY_DOUBLINGS = 2  # what `recovery.max_mem=auto` allows
 _SHRINKS_BEFORE_MORE_MEMORY = 2

@@ -6,25 +6,26 @@ It stays small and free of torch, so that it outlives whatever kills the ranks.
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from launcher import files
 from launcher.config.schema import Config
-from launcher.config.units import parse_mib
+from launcher.config.units import format_mib, parse_mib
 from launcher.node import allocation
-from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.state import Ending
 from launcher.runtime import recovery
 from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand, was_cancelled
 from launcher.runtime.diagnosis import DISK_FULL, Evidence, diagnose, diagnose_error, is_disk_full
-from launcher.runtime.log import start_log
+from launcher.runtime.log import log, start_log
 from launcher.runtime.monitor import Signals, run_attempt
 from launcher.runtime.recovery import Decision, Situation
-from launcher.runtime.requeue import requeue
 from launcher.slurm import bad_nodes, current_job
-from launcher.slurm.tools import expand_nodes, on_compute_node
+from launcher.slurm.tools import call, expand_nodes, on_compute_node
 
 
 def supervise(run: RunFolder) -> int:
@@ -61,7 +62,7 @@ def supervise(run: RunFolder) -> int:
         if decision.outcome == "requeued":
             signals.ignore()
             mib = situation.more_mib if decision.remedy == "more_memory" else None
-            requeue(run, attempt, current_job.Change(mib, _excluded(evidence, ending)))
+            _requeue(run, attempt, current_job.Change(mib, _excluded(evidence, ending)))
         if decision.outcome != "retried":
             break
     return 0 if run.attempts()[-1].outcome == "completed" else 1
@@ -101,6 +102,42 @@ def _more_memory(config: Config, attempts: Sequence[Attempt]) -> int | None:
 def _excluded(evidence: Evidence, ending: Ending) -> tuple[str, ...]:
     before = expand_nodes(evidence.job.excluded) if evidence.job else []
     return tuple(sorted({*before, *ending.nodes}))
+
+
+def _requeue(run: RunFolder, attempt: Attempt, change: current_job.Change) -> None:
+    """As the same job where the site allows it, or else as a successor."""
+    job_id = attempt.slurm_job_id
+    assert job_id
+    if change.mib:
+        _store_memory(run, format_mib(change.mib))
+    try:
+        current_job.requeue(job_id, change if attempt.remedy in ("more_memory", "avoid_node") else current_job.Change())
+        if was_cancelled(run, attempt):  # meanwhile, and a requeue brings even a cancelled job back
+            call("scancel", job_id)
+        return
+    except current_job.Refused as refusal:
+        job = current_job.describe(job_id)
+        if (job and job.was_requeued and not job.is_held) or was_cancelled(run, attempt):
+            return  # Slurm, or the user, was quicker
+        log("requeue", f"Slurm refused ({refusal}), so a new job takes over")
+    try:
+        attempt.successor = current_job.submit_successor(run.script_file, change)
+    except current_job.Refused as refusal:
+        cause = f"{attempt.cause} Slurm would neither requeue the job nor take a new one ({refusal})."
+        record_end(run, attempt, Decision("failed", cause))
+    else:
+        run.save_attempt(attempt)
+        run.append_event("successor", attempt=attempt.number, slurm_job_id=attempt.successor)
+        for stranded in current_job.hand_over_dependents(job_id, attempt.successor):
+            log("warning", f"Slurm would not let job {stranded} wait for the new job: submit it again")
+    current_job.drop_if_held(job_id)
+
+
+def _store_memory(run: RunFolder, mem: str) -> None:
+    """So that `resume` and `sbatch job.sbatch` do not meet the same limit again."""
+    for file, key in ((run.config_file, "mem: "), (run.script_file, "#SBATCH --mem=")):
+        text = file.read_text(encoding="utf-8")
+        files.write_text(file, re.sub(f"^{key}.*$", key + mem, text, count=1, flags=re.MULTILINE))
 
 
 @contextmanager

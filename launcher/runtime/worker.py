@@ -4,6 +4,7 @@ python -m launcher.runtime.worker RUN_FOLDER
 """
 
 import contextlib
+import dataclasses
 import faulthandler
 import importlib.metadata
 import os
@@ -11,12 +12,17 @@ import platform
 import signal
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from types import ModuleType
 
+from launcher import files
+from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.errors import JobError, RequestError, Stopped
+from launcher.node.allocation import node_name
+from launcher.node.gpu_check import GpuCheck, check_gpus, number_gpus_as_slurm_does
 from launcher.node.libraries import set_library_defaults
 from launcher.requests.chains import check_in_job
 from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
@@ -24,9 +30,10 @@ from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
 from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.job import Job
-from launcher.runtime.log import start_log
-from launcher.runtime.node_check import check_node, wait_for_all_nodes
-from launcher.runtime.ranks import Rank, Report, node_name, report_file, stack_file
+from launcher.runtime.log import log, start_log
+from launcher.runtime.ranks import Rank, Report, report_file, stack_file
+
+_POLL_S = 0.05
 
 
 class _NodeFault(JobError):
@@ -42,15 +49,15 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
     heartbeat = Heartbeat(Report(rank.number, node_name()), report_file(run, attempt, rank.number))
     if is_worker:
         heartbeat.start(parse_seconds(config.recovery.hang_after, "recovery.hang_after"))
-    job = Job(run, config, rank, heartbeat)
+    job = Job(run, config, rank, heartbeat, cleanup := contextlib.ExitStack())
     try:
-        with contextlib.chdir(run.path):
+        with contextlib.chdir(run.path), cleanup:
             job.event("environment", python=platform.python_version(), packages=_package_versions(run))
-            check = check_node(run, attempt, config, rank)
+            check = _check_node(run, attempt, config, rank)
             if check.problem:
                 raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
             if not config.job["resumable"]:
-                wait_for_all_nodes(run, attempt, rank)
+                _wait_for_all_nodes(run, attempt, rank)
             job.device, heartbeat.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
             heartbeat.update(device=job.device)
             module = code.load()
@@ -71,6 +78,32 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             job.event("error", cause=ending.cause)
         raise
     heartbeat.update(end="completed")
+
+
+def _check_node(run: RunFolder, attempt: int, config: Config, rank: Rank) -> GpuCheck:
+    """The node's first rank makes the GPU check, and the others read its result."""
+    file = run.ranks_dir(attempt) / f"gpus-{rank.node_number}.json"
+    if rank.local_number:
+        number_gpus_as_slurm_does()
+        while not (shared := files.read_json(file)):  # if the first rank dies, this one is ended too
+            time.sleep(_POLL_S)
+        return GpuCheck(**shared)
+    check = check_gpus(config)
+    check.details["node"] = node_name()
+    files.write_json(file, dataclasses.asdict(check))
+    log("gpu_check", f"{node_name()}: {check.summary}" if rank.world_size > rank.local_world_size else check.summary)
+    if rank.number == 0:
+        run.append_event("gpu_check", attempt=attempt, **check.details)
+    return check
+
+
+def _wait_for_all_nodes(run: RunFolder, attempt: int, rank: Rank) -> None:
+    """Until all have passed, for a job that may begin only once. If one fails, this rank is ended with it."""
+    nodes = rank.world_size // rank.local_world_size
+    while sum(not files.read_json(file)["problem"] for file in run.ranks_dir(attempt).glob("gpus-*.json")) < nodes:
+        if run.stop_file.exists():
+            raise Stopped
+        time.sleep(_POLL_S)
 
 
 def _run(module: ModuleType, job: Job) -> None:

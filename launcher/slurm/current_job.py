@@ -6,10 +6,10 @@ import re
 import time
 from pathlib import Path
 
-from launcher.slurm.tools import call, is_unreachable, without_inherited_allocation
+from launcher.slurm.tools import call, is_unreachable, query_settings, sbatch_command
 
-_PATIENCE_S = 600  # for a controller that is being restarted
-_DEFAULT_KILL_WAIT_S = 30
+_RETRY_FOR_S = 600  # for a controller that is being restarted
+_DEFAULT_KILL_WAIT = "30 sec"
 
 
 class Refused(Exception):
@@ -41,7 +41,10 @@ def job_id() -> str:
 
 def describe(job_id: str) -> CurrentJob | None:
     """None if Slurm does not answer."""
-    if not (fields := _fields(job_id)):
+    # The first line has the job's name, which could look like a field.
+    _, _, text = call("scontrol", "show", "job", job_id).stdout.partition("\n")
+    fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
+    if "JobState" not in fields:
         return None
     was_requeued = int(fields.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
     return CurrentJob(
@@ -54,17 +57,9 @@ def describe(job_id: str) -> CurrentJob | None:
     )
 
 
-def _fields(job_id: str) -> dict[str, str]:
-    # The first line has the job's name, which could look like a field.
-    _, _, text = call("scontrol", "show", "job", job_id).stdout.partition("\n")
-    fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", text)))
-    return fields if "JobState" in fields else {}
-
-
 def kill_wait_seconds() -> int:
     """From the SIGTERM that ends a job to its SIGKILL."""
-    found = re.search(r"^KillWait\s*= (\d+)", call("scontrol", "show", "config").stdout, re.MULTILINE)
-    return int(found[1]) if found else _DEFAULT_KILL_WAIT_S
+    return int(query_settings().get("KillWait", _DEFAULT_KILL_WAIT).split()[0])
 
 
 def largest_node_mib() -> int | None:
@@ -78,11 +73,11 @@ def requeue(job_id: str, change: Change) -> None:
     fields = [f"MinMemoryNode={change.mib}"] if change.mib else []
     fields += [f"ExcNodeList={','.join(change.excluded)}"] if change.excluded else []
     if not fields:
-        _insist("scontrol", "requeue", job_id)
+        _call_with_retries("scontrol", "requeue", job_id)
         return
-    _insist("scontrol", "requeuehold", job_id)
-    _insist("scontrol", "update", f"JobId={job_id}", *fields)
-    _insist("scontrol", "release", job_id)
+    _call_with_retries("scontrol", "requeuehold", job_id)
+    _call_with_retries("scontrol", "update", f"JobId={job_id}", *fields)
+    _call_with_retries("scontrol", "release", job_id)
 
 
 def drop_if_held(job_id: str) -> None:
@@ -94,9 +89,7 @@ def drop_if_held(job_id: str) -> None:
 def submit_successor(script: Path, change: Change) -> str:
     flags = [f"--mem={change.mib}M"] if change.mib else []
     flags += [f"--exclude={','.join(change.excluded)}"] if change.excluded else []
-    dropped = sorted(set(os.environ) - set(without_inherited_allocation(os.environ)))
-    clean = ["env", *(word for name in dropped for word in ("-u", name))]
-    answer = _insist(*clean, "sbatch", "--parsable", f"--chdir={script.parent}", *flags, str(script))
+    answer = _call_with_retries(*sbatch_command(), "--parsable", f"--chdir={script.parent}", *flags, str(script))
     return answer.strip().rpartition("\n")[2].partition(";")[0]
 
 
@@ -113,8 +106,8 @@ def hand_over_dependents(old_id: str, new_id: str) -> list[str]:
     return stranded
 
 
-def _insist(*command: str) -> str:
-    deadline = time.monotonic() + _PATIENCE_S
+def _call_with_retries(*command: str) -> str:
+    deadline = time.monotonic() + _RETRY_FOR_S
     while (answer := call(*command)).returncode:
         if not is_unreachable(answer) or time.monotonic() > deadline:
             raise Refused("; ".join(answer.stderr.strip().splitlines()))

@@ -7,9 +7,8 @@ from launcher.config.schema import Config
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import suggest
-from launcher.slurm.accounting import Accounting, Association, Limits, Qos
 from launcher.slurm.parsing import leading_number, parse_list
-from launcher.slurm.partitions import LivePartition, NodeKind
+from launcher.slurm.partitions import Accounting, Association, Limits, LivePartition, NodeKind, Qos
 
 _KEYS = {"cpu": "cpus", "mem": "mem", "gres/gpu": "gpus", "node": "nodes", "time": "time"}
 _PARTITION_LIMITS = {"MaxNodes": "node", "MinNodes": "node", "MaxCPUsPerNode": "cpu", "MaxMemPerNode": "mem"}
@@ -55,7 +54,7 @@ def find_obstacle(config: Config, name: str, partition: Partition) -> str | None
     """Why Slurm would refuse this job or never start it. Keys at `auto` are not judged."""
     if not isinstance(partition, LivePartition):
         return None
-    if closed := find_closed_door(config.cluster, name, partition):
+    if closed := why_closed(config.cluster, name, partition):
         return closed
     asked = _asked(config)
     for bound in bounds_of(config, name, partition):
@@ -68,7 +67,7 @@ def find_obstacle(config: Config, name: str, partition: Partition) -> str | None
     return _lack_of_nodes(config, name, partition)
 
 
-def find_closed_door(cluster: Cluster, name: str, partition: LivePartition) -> str | None:
+def why_closed(cluster: Cluster, name: str, partition: LivePartition) -> str | None:
     """Why this user may not use the partition at all."""
     rules, accounting = partition.rules, partition.accounting
     if rules.get("State") in ("DRAIN", "INACTIVE"):

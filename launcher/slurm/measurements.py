@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 
 from launcher import files
 from launcher.config.units import format_mib, parse_mib
-from launcher.locations import user_state
+from launcher.slurm.tools import cluster_state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Measurement:
 
 
 def measurement_file(slurm_cluster: str, partition: str) -> Path:
-    return _folder(slurm_cluster) / f"{quote(partition, safe='')}.json"
+    return cluster_state("gpus", slurm_cluster) / f"{quote(partition, safe='')}.json"
 
 
 def keep_measurement(question: dict[str, Any], answer: dict[str, Any]) -> None:
@@ -38,12 +38,7 @@ def keep_measurement(question: dict[str, Any], answer: dict[str, Any]) -> None:
 
 def read_measurements(slurm_cluster: str) -> dict[str, Measurement]:
     found = {}
-    for file in _folder(slurm_cluster).glob("*.json"):
+    for file in cluster_state("gpus", slurm_cluster).glob("*.json"):
         with contextlib.suppress(OSError, TypeError, ValueError):  # the next `doctor` writes it anew
             found[unquote(file.stem)] = Measurement(**files.read_json(file))
     return found
-
-
-def _folder(slurm_cluster: str) -> Path:
-    """By Slurm's own name of the cluster, as several clusters may share a home."""
-    return user_state() / "gpus" / quote(slurm_cluster, safe="")

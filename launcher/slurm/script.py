@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 
 from launcher import __version__
-from launcher.config.env_files import conda_names
 from launcher.config.schema import Config
+from launcher.config.sources import conda_names
 from launcher.config.stored import dump_yaml
 from launcher.config.units import format_slurm_time, parse_minutes
 from launcher.errors import RequestError

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import os
 import re
 import sys
 import tempfile
@@ -14,7 +13,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.slurm import bad_nodes
-from launcher.slurm.tools import without_inherited_allocation
+from launcher.slurm.tools import sbatch_command
 
 
 class _ScriptExecutor(submitit.SlurmExecutor):
@@ -24,8 +23,7 @@ class _ScriptExecutor(submitit.SlurmExecutor):
         return ""
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        dropped = sorted(set(os.environ) - set(without_inherited_allocation(os.environ)))
-        return ["env", *(word for name in dropped for word in ("-u", name)), "sbatch", *self._arguments]
+        return [*sbatch_command(), *self._arguments]
 
     def submit_script(self, script: Path, flags: list[str]) -> str:
         self._arguments = [*flags, str(script)]

@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from urllib.parse import quote
 
 _TIMEOUT_S = 20
 _CONF_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -113,6 +114,10 @@ def _final_state(job_id: str, history: str) -> JobState:
     return FORGOTTEN
 
 
+def query_settings() -> dict[str, str]:
+    return dict(re.findall(r"^(\w+) += (.*?) *$", call("scontrol", "show", "config").stdout, re.MULTILINE))
+
+
 def query_nodes(partitions: str) -> set[str]:
     only = [] if partitions == "auto" else [f"--partition={partitions}"]
     return set(call("sinfo", "--noheader", "--Node", *only, "--format=%N").stdout.split())
@@ -127,8 +132,14 @@ def expand_nodes(nodes: str) -> list[str]:
     return call("scontrol", "show", "hostnames", nodes).stdout.split() if nodes else []
 
 
-def without_inherited_allocation(environment: Mapping[str, str]) -> dict[str, str]:
-    """The environment for sbatch: SBATCH_* would override the script, and SLURM_* describes another job."""
+def sbatch_command() -> list[str]:
+    """Without variables that would mislead it: SBATCH_* overrides the script, and SLURM_* describes another job."""
     inherited = re.compile("SLURM|SRUN_|SBATCH_|SUBMITIT_|CUDA_VISIBLE_DEVICES$")
-    kept = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-    return {key: value for key, value in environment.items() if key in kept or not inherited.match(key)}
+    dropped = set(filter(inherited.match, os.environ)) - {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+    return ["env", *(word for name in sorted(dropped) for word in ("-u", name)), "sbatch"]
+
+
+def cluster_state(topic: str, cluster: str) -> Path:
+    """What Retorta keeps between commands, for each cluster that shares this home. All of it may be deleted."""
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
+    return Path(state, "retorta", topic, quote(cluster, safe=""))

@@ -5,29 +5,26 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from launcher import __version__, files
 from launcher.config.schema import Config
 from launcher.config.sources import usual_packages
-from launcher.config.stored import dump_yaml, load_yaml
-from launcher.errors import RequestError
+from launcher.config.stored import dump_yaml
+from launcher.errors import RequestError, refusing_os_errors
 from launcher.requests.job_code import JobCode
 from launcher.requests.request import Request
 from launcher.runs.folder import FORMAT_VERSION, RunFolder
 from launcher.slurm.script import job_python, render
-
-_WORK = "work"
 
 
 @dataclasses.dataclass
 class Freezer:
     """The runs of one command share the files of `code/` by hard links, which spares a sweep time and quota."""
 
-    _first_copies: dict[JobCode, tuple[Path, list[str]]] = dataclasses.field(default_factory=dict)
+    _first_copies: dict[JobCode, Path] = dataclasses.field(default_factory=dict)
 
     def create(self, request: Request, run: RunFolder) -> None:
         """The folder appears whole or not at all."""
@@ -67,7 +64,7 @@ class Freezer:
             "retorta": __version__,
             "after_attempt": len(run.attempts()),
         }
-        with _writing(run):
+        with refusing_os_errors(f"write in {run.path}", "mend that, and try again"):
             with files.whole_folder(run.code_dir) as draft:
                 self._copy_code(request.code, draft, run.code_dir)
             _fill_work(request, run)
@@ -82,18 +79,14 @@ class Freezer:
 
     def _copy_code(self, code: JobCode, draft: Path, final: Path) -> None:
         if code in self._first_copies:
-            first, names = self._first_copies[code]
             try:
-                _make_folders(draft, names)
-                for name in names:
-                    os.link(f"{first}/{name}", f"{draft}/{name}")
+                shutil.copytree(self._first_copies[code], draft, copy_function=os.link, dirs_exist_ok=True)
                 return
             except OSError:  # not every file system has hard links
                 shutil.rmtree(draft, ignore_errors=True)
-        sources = code.files_to_freeze()
-        _copy(sources, draft)
+        _copy(code.files_to_freeze(), draft)
         (draft / "jobs/__init__.py").touch()  # or an installed `jobs` would win over a folder without one
-        self._first_copies[code] = final, list({*sources, "jobs/__init__.py"})
+        self._first_copies[code] = final
 
 
 def _declarations(request: Request) -> dict[str, Any]:
@@ -109,22 +102,14 @@ def render_script(config: Config, run: RunFolder) -> str:
 
 def update(config: Config, run: RunFolder) -> None:
     """Give a stopped run its new resources. It keeps its code, so it gets only keys which that code knows."""
-    stored = load_yaml(run.config_file.read_text(encoding="utf-8"))
+    stored = run.stored_config()
     values = _known_keys(_config_values(config, run), stored)
     for section, name in (key.split(".") for key in stored["planned"]):  # its checkpoints are of that method
         values[section][name] = stored[section][name]
     if run.manifest()["format"] == 1 and config.train.compile is None:  # its code knows no `auto` there
         values["train"]["compile"] = stored["train"]["compile"]
-    with _writing(run):
+    with refusing_os_errors(f"write in {run.path}", "mend that, and try again"):
         _write_request(config, run, run, values | {"planned": stored["planned"]})
-
-
-@contextmanager
-def _writing(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RequestError(f"Cannot write in {run.path} ({error.strerror}): mend that, and try again.") from None
 
 
 def _config_values(config: Config, run: RunFolder) -> dict[str, Any]:
@@ -145,7 +130,7 @@ def _write_request(config: Config, run: RunFolder, target: RunFolder, values: di
 
 def _fill_work(request: Request, run: RunFolder) -> None:
     """Copies and not hard links, since a program may write to them. What it wrote itself is kept."""
-    work, record = run.path / _WORK, run.state_dir / "work.json"
+    work, record = run.work_dir, run.state_dir / "work.json"
     copies, links = request.preflight.copies, request.preflight.links
     stale_modules = [name for name in files.read_json(record) or [] if name.endswith(".py")]
     if work.exists():

@@ -9,7 +9,7 @@ from typing import Any
 from launcher import __version__
 from launcher.config.compose import compose_site, with_overrides
 from launcher.config.fields import build, rules_of, settings_in
-from launcher.config.overrides import parse_overrides
+from launcher.config.overrides import format_setting, parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, parents_of, unlink_parents
@@ -107,7 +107,7 @@ class Change:
     affects_result: bool
 
     def __str__(self) -> str:
-        return f"{self.key} was {_show(self.before)}, is {_show(self.now)}"
+        return f"{self.key} was {format_setting(self.before)}, is {format_setting(self.now)}"
 
 
 def _read_changes(words: list[str], stored: Config) -> dict[str, Any]:
@@ -144,7 +144,3 @@ def _refuse_changes(name: str, changes: list[Change], harmless: Collection[str])
             raise RequestError(
                 f"That would change the result of {name} ({change}): resume it without, or submit a new run."
             )
-
-
-def _show(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)

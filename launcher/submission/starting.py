@@ -7,23 +7,25 @@ import os
 import shutil
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from launcher import files
 from launcher.config.schema import Config
-from launcher.errors import RequestError
+from launcher.errors import RequestError, refusing_os_errors
 from launcher.requests.chains import parents_of
 from launcher.requests.identity import differing_keys
 from launcher.requests.request import Request
 from launcher.requests.resources import describe_resources
-from launcher.runs.folder import RunFolder, Submission
+from launcher.runs.folder import Points, RunFolder, Submission, Sweep, describe_point
 from launcher.runs.status import Status, needs_start, read_existing
-from launcher.runs.sweeps import Points, Sweep, describe_point
 from launcher.slurm.script import render
 from launcher.submission.freeze import Freezer, update
-from launcher.submission.lock import locked
+
+_STALE_LOCK_S = 300
 
 
 @dataclasses.dataclass
@@ -52,7 +54,7 @@ def start(
     """Return the runs that are for this machine, which the caller must run. `points` are added to the sweep."""
     if not starts and not sweep:
         return {}
-    with locked((sweep or starts[0].run).path.parent):
+    with _locked((sweep or starts[0].run).path.parent):
         # Read again: another command may have started them while these were checked.
         statuses = read_existing([run for one in starts for run in (one.run, *one.parents)])
         starts = [one for one in starts if needs_start(statuses.get(one.run))]
@@ -72,7 +74,7 @@ def start(
                 for one in group:
                     del unqueued[one.run]
         except RequestError:
-            _take_back(unqueued, sweep)
+            _roll_back(unqueued, sweep)
             raise
         return {one.run: _reserve(one) for one in starts if one.config.runs_here}
 
@@ -168,7 +170,7 @@ def _request_of(run: RunFolder) -> dict[Path, str]:
     return {file: file.read_text(encoding="utf-8") for file in (run.config_file, run.script_file) if file.exists()}
 
 
-def _take_back(earlier: dict[RunFolder, dict[Path, str]], sweep: Sweep | None) -> None:
+def _roll_back(earlier: dict[RunFolder, dict[Path, str]], sweep: Sweep | None) -> None:
     """A request that is refused leaves nothing, except what Slurm has already taken."""
     for run, request in earlier.items():
         for file, text in request.items():
@@ -178,3 +180,35 @@ def _take_back(earlier: dict[RunFolder, dict[Path, str]], sweep: Sweep | None) -
             shutil.rmtree(run.path)
     if sweep and sweep.exists() and not sweep.points():
         shutil.rmtree(sweep.path)
+
+
+@contextlib.contextmanager
+def _locked(runs_dir: Path) -> Iterator[None]:
+    """So that two commands do not both submit one run. A file works on NFS and Lustre, where flock may not."""
+    lock = runs_dir / ".submitting"
+    with refusing_os_errors(f"write {runs_dir}", "choose another runs_dir="):
+        runs_dir.mkdir(parents=True, exist_ok=True)
+        while not _try_lock(lock):
+            time.sleep(0.1)
+    try:
+        yield
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+def _try_lock(lock: Path) -> bool:
+    try:
+        files.write_json(lock, {"node": socket.gethostname(), "pid": os.getpid()}, exclusive=True)
+    except FileExistsError:
+        with contextlib.suppress(FileNotFoundError):
+            if _is_abandoned(lock):
+                lock.unlink()
+        return False
+    return True
+
+
+def _is_abandoned(lock: Path) -> bool:
+    if time.time() - lock.stat().st_mtime > _STALE_LOCK_S:
+        return True
+    holder = files.read_json(lock)
+    return bool(holder) and holder["node"] == socket.gethostname() and not psutil.pid_exists(holder["pid"])

@@ -1,10 +1,11 @@
+import functools
+
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given, strategies as st
 
-from launcher.config.compose import Composer, compose
-from launcher.config.overrides import parse_overrides
-from launcher.config.sweeping import expand, values_of
+from launcher.config.compose import compose, merge_files
+from launcher.config.overrides import expand, parse_overrides, values_of
 from launcher.errors import RequestError
 
 
@@ -72,6 +73,6 @@ def test_refusals(words, said):
 
 
 def test_points_that_share_files_compose_as_they_would_alone():
-    composer = Composer()
+    composer = functools.partial(compose, merge=functools.cache(merge_files))
     for words in (["job=distill", "seed=1", "job.alpha=1"], ["job=distill"], ["job=finetune", "cluster=carbono"]):
         assert composer(words) == compose(words)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from launcher.node import budget, cgroup
-from launcher.node.footprint import read_footprint
+from launcher.node.budget import read_footprint
 
 MIB = 2**20
 CLONE_NEWCGROUP = 0x02000000

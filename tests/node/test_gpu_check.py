@@ -14,7 +14,7 @@ import pynvml
 import pytest
 
 from launcher.config.schema import Config, Train
-from launcher.node import gpus
+from launcher.node import gpu_check
 from launcher.node.gpu_check import check_gpus
 
 STAND_INS = Path(__file__).parent / "stand_ins"
@@ -321,7 +321,7 @@ def test_a_workstation_that_lacks_what_was_asked_for_fails(node, scene, owner, w
     ids=["NVML", "CUDA's start", "kernel"],
 )
 def test_a_hung_call_is_cut_short_and_leaves_no_process(node, monkeypatch, scene):
-    monkeypatch.setattr(gpus, "CALL_LIMIT_S", 2)
+    monkeypatch.setattr(gpu_check, "CALL_LIMIT_S", 2)
     children, start = psutil.Process().children(), time.monotonic()
     check = node.check(**{"devices": [a30()], "slurm": "0", "visible": "0"} | scene)
     assert_fault(check, "node", "no answer in 2 s")

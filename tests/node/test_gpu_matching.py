@@ -1,8 +1,7 @@
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from launcher.node.readings import Card
-from launcher.node.visible_devices import resolve_visible
+from launcher.node.readings import Card, resolve_visible
 
 CARDS = [
     Card(0, "GPU-aa11"),

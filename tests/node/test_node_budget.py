@@ -6,9 +6,8 @@ import psutil
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from launcher.node import allocation, budget, cgroup, footprint
-from launcher.node.budget import Memory
-from launcher.node.footprint import Footprint
+from launcher.node import allocation, budget, cgroup
+from launcher.node.budget import Footprint, Memory
 
 MIB, GIB = 2**20, 2**30
 OWN = Footprint(resident=3 * GIB, held=GIB)
@@ -89,7 +88,7 @@ def test_a_system_without_proc_or_affinity_has_a_budget(monkeypatch, tmp_path):
         monkeypatch.delenv(name)
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     monkeypatch.setattr(cgroup, "_read", lambda path: "")
-    monkeypatch.setattr(footprint, "Path", lambda path: tmp_path / "missing")
+    monkeypatch.setattr(budget, "Path", lambda path: tmp_path / "missing")
     memory = budget.read_memory()
     assert (memory.source, budget.read_cpus()) == ("host", os.cpu_count())
     assert memory.used >= 0.9 * psutil.Process().memory_info().rss
@@ -100,8 +99,8 @@ def test_pages_shared_with_a_forked_child_are_held_once():
     program = "import os; data = b'x' * 2**26; os.fork() or print(flush=True); os.read(0, 1)"
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdout.readline()
-        during = footprint.read_footprint()
+        during = budget.read_footprint()
         child.communicate()
-    after = footprint.read_footprint()
+    after = budget.read_footprint()
     assert during.resident - after.resident > 128 * MIB
     assert 60 * MIB < during.held - after.held < 96 * MIB

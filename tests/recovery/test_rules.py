@@ -5,8 +5,8 @@ import typing
 import pytest
 from hypothesis import given, strategies as st
 
-from launcher.runs.endings import Ending
 from launcher.runs.folder import Attempt, Fault
+from launcher.runs.state import Ending
 from launcher.runtime.diagnosis import Evidence, diagnose, diagnose_error
 from launcher.runtime.ranks import Report
 from launcher.runtime.recovery import Situation, decide

@@ -7,7 +7,7 @@ import venv
 import pytest
 
 from launcher.config.compose import compose_site
-from launcher.environments.requirements import check_environment
+from launcher.environments.inspection import check_environment
 from launcher.errors import RequestError
 
 GOLF = """

@@ -1,8 +1,5 @@
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from launcher.runs.folder import RunFolder
-from launcher.runtime.tensorboard import write_event
-
 
 def scalars(run_path):
     """As TensorBoard reads them, which verifies each record's checksums."""
@@ -10,16 +7,29 @@ def scalars(run_path):
     return {tag: [(point.step, point.value) for point in logs.Scalars(tag)] for tag in logs.Tags()["scalars"]}
 
 
-def test_tensorboard_reads_every_attempt_even_after_a_torn_record(tmp_path):
-    run = RunFolder(tmp_path)
-    write_event(run, "step", {"attempt": 1, "step": 1, "loss": 2.5, "note": "text", "huge": 1e300})
-    write_event(run, "step", {"attempt": 1, "step": 2, "loss": 9.0})
-    (first,) = tmp_path.glob("tensorboard/*")
+TWO_ATTEMPTS = """
+    def run(job):
+        if not job.recall("began"):
+            job.remember("began", True)
+            job.event("step", step=1, loss=2.5, note="text", huge=1e300, diverged=float("nan"))
+            job.event("step", step=2, loss=9.0)
+            raise RuntimeError("after which the worker leaves at once")
+        job.event("step", step=70_000, loss=0.5)
+        job.event("eval", step=0, split="validação", loss=3)
+        job.event("checkpoint", step=3, bytes=1)
+"""
+
+
+def test_tensorboard_reads_every_attempt_even_after_a_torn_record(retorta):
+    retorta.write("jobs/twice.py", TWO_ATTEMPTS)
+    retorta.write("conf/job/twice.yaml", "")
+    retorta("job=twice", "device=cpu", "name=a", "tensorboard=true", expect=1)
+    run = retorta.folder / "runs/a"
+    assert scalars(run) == {"train/loss": [(1, 2.5), (2, 9)]}
+    (first,) = run.glob("tensorboard/*")
     first.write_bytes(first.read_bytes()[:-7])
-    write_event(run, "step", {"attempt": 2, "step": 70_000, "loss": 0.5})
-    write_event(run, "eval", {"attempt": 2, "step": 0, "split": "validação", "loss": 3})
-    write_event(run, "checkpoint", {"attempt": 2, "step": 3, "bytes": 1})
-    assert scalars(tmp_path) == {"train/loss": [(1, 2.5), (70_000, 0.5)], "validação/loss": [(0, 3)]}
+    retorta("resume", "a")
+    assert scalars(run) == {"train/loss": [(1, 2.5), (70_000, 0.5)], "validação/loss": [(0, 3)]}
 
 
 def test_a_run_writes_logs_only_if_asked(score):

@@ -7,7 +7,8 @@ from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.config.stored import dump_yaml
 from launcher.config.units import parse_mib, parse_minutes
-from launcher.results.usage import Usage, describe_usage, enough_for
+from launcher.results.tables import format_table
+from launcher.results.usage import Usage, enough_for, usage_rows
 from launcher.runs.folder import Attempt, RunFolder
 
 GIB = 2**30
@@ -25,6 +26,10 @@ def recorded_run(folder, last_outcome):
         peaks = dict(host_peak_bytes=(12 - 2 * number) * GIB, gpu_peak_bytes=11 * GIB)
         run.append_event("attempt_ended", attempt=number, cpu_seconds=5400 * hours, gpu_busy=busy, **peaks)
     return run
+
+
+def describe_usage(run):
+    return format_table(list(usage_rows(run).items())).splitlines()
 
 
 def test_use_is_set_against_the_request(tmp_path):
