@@ -59,7 +59,7 @@ class Job:
         self._runs_locally = config.runs_here
         self._attempt = len(run.attempts())
         self._first_progress: tuple[int, float] | None = None
-        self._progress_written = 0.0
+        self._progress_written, self._last_step = 0.0, 0
         self._resumed_step: int | None = None
 
     @property
@@ -118,7 +118,10 @@ class Job:
         self.alive()
         self._heartbeat.counts_cpu = step >= total_steps
         now = time.monotonic()
+        if step < self._last_step:  # a further training has begun, at a pace of its own
+            self._first_progress = None
         first_step, first_time = self._first_progress = self._first_progress or (step, now)
+        self._last_step = step
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None
         values = dict(step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left)
         if now - self._progress_written >= _PROGRESS_GAP_S or step == total_steps or self.stop_requested:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from retorta_ml.models.layers import keep_layers
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.network import Network
 from retorta_ml.models.quantization import prepare_quantized_layers, quantization_config
@@ -34,7 +35,6 @@ class Model:
     tokenizer: Any
     labels: list[str] | None
     quantize: str = "none"
-    """What was asked for when it was loaded as a frozen model."""
     adapter: Any = None
     """The PeftModel around `network.module`, under LoRA."""
     base_is_altered: bool = False
@@ -46,41 +46,54 @@ class Model:
         return self.network.is_sharded and self.adapter is None
 
 
-def load_weights(
-    files: ModelFiles,
-    device: str,
-    dtype: torch.dtype,
-    *,
-    trust_remote_code: bool,
-    quantize: str = "none",
-    labels: list[str] | None = None,
-    dropout: float | None = None,
-) -> Any:
-    """A LoRA result comes with its adapter merged."""
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    dtype: torch.dtype
+    """Of the arithmetic, and of frozen weights. Trained ones are stored in fp32."""
+    trust_remote_code: bool
+    labels: list[str] | None
+    quantize: str = "none"
+    is_trained: bool = False
+    lora_rank: int = 0
+    dropout: float | None = None
+    layers: int | None = None
+    """If it is to be cut, how many it keeps."""
+
+
+def load_weights(files: ModelFiles, device: str, options: LoadOptions) -> tuple[Any, Any]:
+    """The transformers model, and any new adapter around it. One that an earlier run trained is merged."""
+    weights = _from_pretrained(files, device, options)
+    if options.layers:
+        keep_layers(weights, options.layers)
+    if options.lora_rank:
+        return weights, add_lora(weights, files, options.lora_rank)
+    return weights.requires_grad_(options.is_trained), None
+
+
+def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if files.base:
         import peft
 
-        base = load_weights(
-            files.base,
-            device,
-            dtype,
-            trust_remote_code=trust_remote_code,
-            quantize=quantize,
-            labels=labels,
-            dropout=dropout,
-        )
+        base = _from_pretrained(files.base, device, options)
         adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=device)
         # Merging into quantized weights would round the adapter away.
         return adapted.merge_and_unload() if not getattr(base, "is_quantized", False) else adapted.get_base_model()
 
+    labels, dropout, trust_remote_code = options.labels, options.dropout, options.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     if labels:
         config.id2label, config.label2id = dict(enumerate(labels)), {name: i for i, name in enumerate(labels)}
     for key, value in vars(config).copy().items():
         if dropout is not None and ("dropout" in key or key.endswith("drop")) and type(value) is float:
             setattr(config, key, dropout)
+    dtype = torch.float32 if options.is_trained and not options.lora_rank else options.dtype
+    quantizing = (
+        {}
+        if files.is_quantized
+        else {"quantization_config": quantization_config(options.quantize, dtype, files.family)}
+    )
     with _without_adapter(files.folder) as folder:
         weights = _CLASSES[files.family].from_pretrained(
             folder,
@@ -90,11 +103,7 @@ def load_weights(
             trust_remote_code=trust_remote_code,
             ignore_mismatched_sizes=bool(labels),  # a classifier trained for other classes gets a new head
             use_kernels=False,  # unpinned code from the hub, whatever USE_HUB_KERNELS allows other jobs
-            **(
-                {}
-                if files.is_quantized
-                else {"quantization_config": quantization_config(quantize, dtype, files.family)}
-            ),
+            **quantizing,
         )
     prepare_quantized_layers(weights)
     return weights

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +16,7 @@ from retorta_ml.memory.estimate import Method
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.memory.sizing import RUNTIME_BYTES, fit_step
 from retorta_ml.models import sharding
-from retorta_ml.models.layers import keep_layers
-from retorta_ml.models.loading import Model, add_lora, load_weights
+from retorta_ml.models.loading import LoadOptions, Model, load_weights
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.network import Network
 from retorta_ml.models.precision import DTYPES, choose_precision
@@ -33,7 +31,8 @@ def load_model(job: Job, splits: Splits, key: str = "model") -> Model:
     # A classifier that is trained further keeps its classes, and their order.
     labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
     dtype = settle_precision(job, files)
-    return _load_trainable(job, files, dtype, labels, shards=_settle_sharding(job, splits, dtype, [files]))
+    shards = _settle_sharding(job, splits, dtype, [files])
+    return _load(job, files, _training_options(job, dtype, labels), "model", shards=shards)
 
 
 def load_student_and_teacher(job: Job, splits: Splits, key: str, teaching: Teaching) -> tuple[Model, Model]:
@@ -41,9 +40,10 @@ def load_student_and_teacher(job: Job, splits: Splits, key: str, teaching: Teach
     teacher_files, files = pinned_model(job, teaching.key), pinned_model(job, teaching.student_key(key))
     dtype = settle_precision(job, teacher_files, files)
     shards = _settle_sharding(job, splits, dtype, [files, teacher_files], teaching)
-    teacher = load_frozen(job, teacher_files, dtype, teaching.quantize, shards=shards, event="teacher")
+    teacher = load_frozen(job, teacher_files, dtype, teaching.quantize, shards, role="teacher")
     job.report(teacher_parameters=teacher.network.size())
-    return _load_trainable(job, files, dtype, teacher.labels, teaching.student_layers, shards=shards), teacher
+    options = _training_options(job, dtype, teacher.labels, teaching.student_layers)
+    return _load(job, files, options, "model", shards=shards), teacher
 
 
 def save_model(job: Job, model: Model) -> None:
@@ -69,95 +69,50 @@ def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
 
 
 def load_frozen(
-    job: Job,
-    files: ModelFiles,
-    dtype: torch.dtype,
-    quantize: str = "none",
-    *,
-    shards: bool = False,
-    event: str = "model",
+    job: Job, files: ModelFiles, dtype: torch.dtype, quantize: str = "none", shards: bool = False, role: str = "model"
 ) -> Model:
     """Quantized weights stay whole on every rank, whatever `shards` says."""
-
-    def load(device: str) -> Any:
-        options = dict(trust_remote_code=job.settings.trust_remote_code, quantize=quantize, labels=files.labels)
-        return load_weights(files, device, dtype, **options).requires_grad_(False)
-
-    model = _assemble(
-        job, files, load, dtype, files.labels, shards=shards and quantize == "none" and not files.is_quantized
-    )
-    model.quantize = quantize
-    _announce(job, event, model, "frozen")
-    return model
+    options = LoadOptions(dtype, job.settings.trust_remote_code, files.labels, quantize)
+    return _load(job, files, options, role, shards=shards and quantize == "none" and not files.is_quantized)
 
 
-def _load_trainable(
-    job: Job,
-    files: ModelFiles,
-    dtype: torch.dtype,
-    labels: list[str] | None,
-    layers: int | None = None,
-    *,
-    shards: bool,
-) -> Model:
-    train, adapter = job.config.train, None
-
-    def load(device: str) -> Any:
-        nonlocal adapter
-        torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
-        stored = dtype if train.lora_rank else torch.float32  # a frozen base needs no fp32 copy
-        options = dict(trust_remote_code=job.settings.trust_remote_code, quantize=train.quantize, labels=labels)
-        weights = load_weights(files, device, stored, dropout=train.dropout, **options)
-        if layers:
-            keep_layers(weights, layers)
-        if train.lora_rank:
-            adapter = add_lora(weights, files, train.lora_rank)
-            return weights
-        return weights.requires_grad_(True)  # merging an adapter leaves them frozen
-
-    model = _assemble(job, files, load, dtype, labels, shards=shards)
-    model.adapter, model.base_is_altered = adapter, bool(layers or files.base or labels)
-    trained = sum(weight.numel() for weight in model.network.trained_weights().values())
-    _announce(job, "model", model, f"{trained / 1e6:,.1f} M trained", trainable=trained)
-    return model
+def _training_options(job: Job, dtype: torch.dtype, labels: list[str] | None, layers: int | None = None) -> LoadOptions:
+    train, trusts = job.config.train, job.settings.trust_remote_code
+    return LoadOptions(dtype, trusts, labels, train.quantize, True, train.lora_rank or 0, train.dropout, layers)
 
 
-def _assemble(
-    job: Job,
-    files: ModelFiles,
-    load: Callable[[str], Any],
-    dtype: torch.dtype,
-    labels: list[str] | None,
-    *,
-    shards: bool,
-) -> Model:
-    weights = _load_sharded(job, load, dtype) if shards else load(job.device)
-    network = Network(weights, files.family, dtype, job.config.data.max_length)
-    if network.is_sharded:
-        sharding.run_in_lockstep(network, trains=bool(network.trained_weights()))
+def _load(job: Job, files: ModelFiles, options: LoadOptions, role: str, *, shards: bool) -> Model:
+    torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
+    weights, adapter = _load_sharded(job, files, options) if shards else load_weights(files, job.device, options)
+    network = Network(weights, files.family, options.dtype, job.config.data.max_length)
+    if shards:
+        sharding.run_in_lockstep(network, trains=options.is_trained)
     weights.register_forward_pre_hook(lambda *_: job.alive())  # so no evaluation or generation is taken for a hang
-    return Model(files, network, files.load_tokenizer(trust_remote_code=job.settings.trust_remote_code), labels)
+
+    size, trained = network.size(), sum(weight.numel() for weight in network.trained_weights().values())
+    state = f"{trained / 1e6:,.1f} M trained" if trained else "frozen"
+    state += f", sharded over {ranks.count()} ranks" if shards else ""
+    message = (
+        f"{files.name}: {size / 1e6:,.1f} M parameters, {state}; {'packed' if network.packs else 'padded'} batches"
+    )
+    details = {"parameters": size, "trainable": trained, "packed": network.packs, "sharded": shards}
+    job.event(role, message, name=files.name, revision=files.revision, **details)
+
+    tokenizer = files.load_tokenizer(trust_remote_code=options.trust_remote_code)
+    is_altered = bool(options.layers or files.base or options.labels)
+    return Model(files, network, tokenizer, options.labels, options.quantize, adapter, is_altered)
 
 
-def _load_sharded(job: Job, load: Callable[[str], Any], dtype: torch.dtype) -> Any:
+def _load_sharded(job: Job, files: ModelFiles, options: LoadOptions) -> tuple[Any, Any]:
     """A node's ranks load one after the other, so that its memory holds one whole model at most."""
     if job.device == "cpu":
         keep_tensors_off_the_heap()
     mesh = sharding.make_mesh(job.device)
     with ranks.in_order(job.local_rank, max(ranks.gather(job.local_rank)) + 1):
-        weights = load("cpu")
-        sharding.shard(weights, mesh, job.device, dtype)
+        weights, adapter = load_weights(files, "cpu", options)
+        sharding.shard(weights, mesh, job.device, options.dtype)
         free_caches()
-    return weights
-
-
-def _announce(job: Job, event: str, model: Model, role: str, **details: Any) -> None:
-    files, network = model.files, model.network
-    role += f", sharded over {ranks.count()} ranks" if network.is_sharded else ""
-    layout = "packed" if network.packs else "padded"
-    details |= {"parameters": network.size(), "packed": network.packs, "sharded": network.is_sharded}
-    message = f"{files.name}: {network.size() / 1e6:,.1f} M parameters, {role}; {layout} batches"
-    job.event(event, message, name=files.name, revision=files.revision, **details)
+    return weights, adapter
 
 
 def _settle_sharding(

@@ -10,7 +10,6 @@ from retorta_ml.data.examples import Example
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.memory.estimate import Frozen, Lengths, Method, Workload, trained_parameters
 from retorta_ml.memory.lengths import estimate_lengths
-from retorta_ml.memory.methods import list_methods, lora_rank_for
 from retorta_ml.memory.scaling import advise_on_gpus
 from retorta_ml.memory.shapes import shape_of
 from retorta_ml.memory.sizing import Fit, fit_step
@@ -76,8 +75,8 @@ def _plan(
         is_compiled = bool(config.train.compile) and place.device == "cuda" and is_half
         placed = dataclasses.replace(work, device=place.device, value_bytes=4 - 2 * is_half, is_compiled=is_compiled)
         for variant in _variants(config, placed, place):
-            rank = variant.changes.get("train.lora_rank") or asked_rank or lora_rank_for(place)
-            for name, method in list_methods(config.train, rank, can_quantize=not is_merged).items():
+            rank = variant.changes.get("train.lora_rank") or asked_rank or _lora_rank_for(place)
+            for name, method in _list_methods(config.train, rank, can_quantize=not is_merged).items():
                 if fit := _fit_at(place, config, variant, method, is_quantized=files[0].is_quantized):
                     estimates.append(_estimate(fit, variant, place, config, name, method, stored, is_merged=is_merged))
     return estimates
@@ -101,6 +100,27 @@ def describe_work(
         frozen=Frozen(shapes[1], teaching.quantize, LOSS_BYTES[teaching.loss]) if teaching else None,
         ranks=config.world_size,
     )
+
+
+def _lora_rank_for(place: Place) -> int:
+    """In decimal gigabytes, so that a card sold as 8 GB, of which torch sees under 8 GiB, counts as one."""
+    if place.device == "cpu" or place.memory_bytes is None:
+        return 16
+    return 4 if place.memory_bytes < 4e9 else 8 if place.memory_bytes < 8e9 else 16
+
+
+def _list_methods(train: Train, rank: int, *, can_quantize: bool) -> dict[str, Method]:
+    """By name, from the least lossy to the most. Those that the settings rule out are for a refusal to suggest."""
+    optimizer = train.optimizer
+    plain = optimizer.removesuffix("_8bit")
+    methods = {
+        "full training": Method(0, "none", plain),
+        "full training with 8-bit state": Method(0, "none", f"{plain}_8bit"),
+        "LoRA": Method(rank, "none", optimizer),
+    }
+    if can_quantize:
+        methods |= {f"LoRA on {bits}-bit weights": Method(rank, f"{bits}bit", optimizer) for bits in (8, 4)}
+    return methods
 
 
 def _fit_at(place: Place, config: Config, variant: _Variant, method: Method, *, is_quantized: bool) -> Fit | None:
@@ -129,8 +149,8 @@ def _variants(config: Config, work: Workload, place: Place) -> Iterator[_Variant
         for quantize in ("8bit", "4bit"):
             quantized = dataclasses.replace(work, frozen=dataclasses.replace(work.frozen, quantize=quantize))
             yield _Variant(quantized, train, {"job.teacher_quantize": quantize})
-    if (train.lora_rank or 0) > lora_rank_for(place):
-        yield _Variant(work, train, {"train.lora_rank": lora_rank_for(place)})
+    if (train.lora_rank or 0) > _lora_rank_for(place):
+        yield _Variant(work, train, {"train.lora_rank": _lora_rank_for(place)})
     sides = 2 if work.shape.family == "seq2seq" else 1
     length = config.data.max_length
     while (length := length // 2) >= _SHORTEST_SUGGESTED:

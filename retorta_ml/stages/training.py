@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -142,8 +143,9 @@ def _longest_example(task: TokenTask, config: Config) -> int:
 def _check_call(job: Job, task: Task[Any], name: str) -> None:
     if ranks.count() != job.world_size:
         raise JobError("The ranks have not met: call `train` inside `with in_allocation(job):`.")
-    if name in (used := _names_used.setdefault(job, set())) or not (name.isidentifier() or not name):
-        raise JobError('Each training but the last of a job needs a name of its own, as in `name="teacher"`.')
+    used = _names_used.setdefault(job, set())
+    if name in used or not re.fullmatch(r"\w*", name):
+        raise JobError('Each training but the last of a job needs a name of its own, one word as in `name="teacher"`.')
     used.add(name)
     if not task.network.trained_weights():
         raise JobError(f"{type(task).__name__} has nothing to train: all weights of its module are frozen.")
@@ -157,10 +159,6 @@ def _check_call(job: Job, task: Task[Any], name: str) -> None:
 @torch.no_grad()
 def _refuse_a_mean(loss_of: Callable[[int], Any]) -> None:
     """`loss_of` takes so many copies of one example. A mean would weigh examples by how a step happens to be cut."""
-    once, many = loss_of(2), loss_of(8)
-    if (
-        isinstance(once, Tensor)
-        and (size := abs(float(once.sum())))
-        and abs(float(many.sum() - once.sum())) < size / 100
-    ):
+    few, many = loss_of(2), loss_of(8)
+    if isinstance(few, Tensor) and (many.sum() - few.sum()).abs() < few.sum().abs() / 100:
         raise JobError('The loss is a mean, but the loop needs a sum, which it divides itself: use reduction="sum".')
