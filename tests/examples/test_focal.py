@@ -26,5 +26,5 @@ def test_it_is_planned_without_torch_and_then_trained_and_reported(retorta, mode
     assert "full training" in json.dumps(json.loads(planned.stdout))
     assert "torch" not in planned.stderr.split()
     retorta(*words, "name=a")
-    retorta("report", "a")
-    assert "Bits per byte" in (retorta.folder / "runs/a/report.html").read_text()
+    retorta("report", "a", "--to", "a.html")
+    assert "Bits per byte" in (retorta.folder / "a.html").read_text()
