@@ -102,6 +102,6 @@ def trace_peak(config, work: Workload, method: Method, tokens: int, *, recompute
             state = [torch.empty_like(parameter) for parameter in trained * 2]
             for parameter in trained:  # on the CPU, gradients outlive the step
                 parameter.grad = torch.zeros_like(parameter)
-            batcher.backward(batcher.share(_examples(work)), torch.ones(()))
+            batcher.backward(batcher.local_batch(_examples(work)), torch.ones(()))
             del state
     return live.peak

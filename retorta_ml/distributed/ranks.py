@@ -46,24 +46,24 @@ def own() -> int:
     return 0 if _host_group is None else dist.get_rank()
 
 
-def deal(sizes: Sequence[int], hands: int) -> list[list[int]]:
-    """Indices into `sizes` for each of so many ranks, whose totals differ by no more than one example's size."""
-    if hands == 1:
+def balance(sizes: Sequence[int], parts: int) -> list[list[int]]:
+    """Indices into `sizes` for each of so many ranks, whose totals differ by no more than the largest size."""
+    if parts == 1:
         return [list(range(len(sizes)))]
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [(0, hand) for hand in range(hands)]
+    indices: list[list[int]] = [[] for _ in range(parts)]
+    loads = [(0, part) for part in range(parts)]
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        load, hand = loads[0]
-        dealt[hand].append(index)
-        heapq.heapreplace(loads, (load + sizes[index], hand))
-    return dealt
+        load, lightest = loads[0]
+        indices[lightest].append(index)
+        heapq.heapreplace(loads, (load + sizes[index], lightest))
+    return indices
 
 
 def gather(value: T) -> list[T]:
     """Each rank's value, by rank."""
     if _host_group is None:
         return [value]
-    _take_turn(len(_idle_passes))
+    _agree_on_pass(len(_idle_passes))
     values = [value] * count()
     dist.all_gather_object(values, value, _host_group)
     return values
@@ -73,7 +73,7 @@ def anyone(*flags: bool) -> list[bool]:
     """For each flag, whether any rank raises it."""
     if _host_group is None:
         return list(flags)
-    _take_turn(len(_idle_passes))
+    _agree_on_pass(len(_idle_passes))
     raised = torch.tensor(flags, dtype=torch.uint8)
     dist.all_reduce(raised, dist.ReduceOp.MAX, _host_group)
     return list(map(bool, raised.tolist()))
@@ -115,17 +115,17 @@ def add_pass(idle_pass: Callable[[], None]) -> Callable[[], None]:
     """
     kind = len(_idle_passes)
     _idle_passes.append(idle_pass)
-    return lambda: _take_turn(kind)
+    return lambda: _agree_on_pass(kind)
 
 
-def _take_turn(kind: int) -> None:
+def _agree_on_pass(kind: int) -> None:
     """The lowest kind that any rank wants goes next. One past the last kind means no pass at all."""
     while _idle_passes:
-        turn = torch.tensor(kind)
-        dist.all_reduce(turn, dist.ReduceOp.MIN, _host_group)
-        if turn == kind:
+        chosen = torch.tensor(kind)
+        dist.all_reduce(chosen, dist.ReduceOp.MIN, _host_group)
+        if chosen == kind:
             return
-        _idle_passes[int(turn)]()
+        _idle_passes[int(chosen)]()
 
 
 @torch.no_grad()

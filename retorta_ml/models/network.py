@@ -28,7 +28,7 @@ class Network(Trainable):
         super().__init__(model.eval(), dtype)
         self.family, self.head, self.packs = family, Head(dtype), False
         self.is_sharded = any(map(is_sharded, model.parameters()))
-        self.wait_for_turn: Callable[[], None] = lambda: None
+        self.before_pass: Callable[[], None] = lambda: None
         """Called before each pass. A sharded network needs all ranks for one."""
         self.with_tables: Callable[[Callable[[], Tensor]], Tensor] = lambda run_pass: run_pass()
         """Runs each pass. Sharded embeddings are fetched for it, and stay until its backward pass ends."""
@@ -97,10 +97,10 @@ class Network(Trainable):
 
     def features(self, batch: Batch) -> Tensor:
         """What `head` turns into logits."""
-        self.wait_for_turn()
-        return self.features_out_of_turn(batch)
+        self.before_pass()
+        return self.unsynchronized_features(batch)
 
-    def features_out_of_turn(self, batch: Batch) -> Tensor:
+    def unsynchronized_features(self, batch: Batch) -> Tensor:
         return self.with_tables(lambda: self._features(batch))
 
     def _features(self, batch: Batch) -> Tensor:
@@ -128,7 +128,7 @@ class Network(Trainable):
             batch = self.collate([self.example(4, seed=0)])
 
             def run_model() -> Tensor:
-                self.wait_for_turn()
+                self.before_pass()
                 return self._call(batch)
 
             self.head = find_head(self.module, self.dtype, run_model)

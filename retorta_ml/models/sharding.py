@@ -89,10 +89,10 @@ def run_in_lockstep(network: Network, *, trains: bool) -> None:
 
     def idle_pass(*, backward: bool) -> None:
         with torch.set_grad_enabled(backward):
-            features = network.features_out_of_turn(network.collate([network.example(2, seed=0)]))
+            features = network.unsynchronized_features(network.collate([network.example(2, seed=0)]))
             if backward:
                 features.backward(torch.zeros_like(features))
 
     reading = ranks.add_pass(lambda: idle_pass(backward=False))
     training = ranks.add_pass(lambda: idle_pass(backward=True)) if trains else reading
-    network.wait_for_turn = lambda: training() if torch.is_grad_enabled() else reading()
+    network.before_pass = lambda: training() if torch.is_grad_enabled() else reading()

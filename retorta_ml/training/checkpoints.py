@@ -27,7 +27,7 @@ _COPIED_BYTES_PER_S, _WRITTEN_BYTES_PER_S = 2e9, 3e8
 
 
 @dataclasses.dataclass
-class Position:
+class TrainerState:
     """How far a run has come. Data order, dropout and learning rate all follow from `step`."""
 
     step: int = 0
@@ -56,7 +56,7 @@ class Checkpoints:
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
 
-    def restore(self) -> Position:
+    def restore(self) -> TrainerState:
         """From the newest checkpoint that is whole, or else the start."""
         ranks.from_first(lambda: remove_drafts(self._root))
         steps = ranks.from_first(self._steps)
@@ -67,7 +67,7 @@ class Checkpoints:
             instead = "the one before is used" if steps else "training starts over"
             self._reporter.warn(f"The checkpoint of step {step} is damaged, so {instead}.", damaged_step=step)
             self._remove({step})
-        return Position()
+        return TrainerState()
 
     def restore_weights(self, step: int) -> None:
         self.wait()
@@ -76,24 +76,24 @@ class Checkpoints:
             raise JobError(f"The best checkpoint, of step {step}, is gone or damaged: start a new run.")
         self._load_weights(stored)
 
-    def save(self, position: Position) -> None:
+    def save(self, trainer: TrainerState) -> None:
         """The checkpoint may be on disk only after `wait`."""
         started = time.monotonic()
         self.wait()
-        self._refuse_unless_finite(position.step)
+        self._refuse_unless_finite(trainer.step)
         tensors, numbers = self._gather_state()
-        record = {"position": dataclasses.asdict(position), "updater": self._updater.settings(), "numbers": numbers}
-        own, folder = _own_share(tensors), self._folder(position.step)
-        self._best_steps[position.step] = position.best_step
+        record = {"position": dataclasses.asdict(trainer), "updater": self._updater.settings(), "numbers": numbers}
+        own, folder = _own_share(tensors), self._folder(trainer.step)
+        self._best_steps[trainer.step] = trainer.best_step
         if ranks.anyone(not self._has_room_to_copy(tensors))[0]:
             write_checkpoint(folder, own, record)
-            self._announce(position.step, time.monotonic() - started, in_background=False)
+            self._announce(trainer.step, time.monotonic() - started, in_background=False)
         else:
             copies = {key: tensor.to("cpu", copy=True) for key, tensor in own.items()}
             writer = ThreadPoolExecutor(1, "checkpoint")
-            self._writing = position.step, writer.submit(write_checkpoint, folder, copies, record)
+            self._writing = trainer.step, writer.submit(write_checkpoint, folder, copies, record)
             writer.shutdown(wait=False)
-        self.saved_step, self.saved_at = position.step, time.monotonic()
+        self.saved_step, self.saved_at = trainer.step, time.monotonic()
         self._pause_s = self.saved_at - started
 
     def is_writing(self) -> bool:
@@ -149,7 +149,7 @@ class Checkpoints:
                 "start a run with a lower train.lr, or with train.precision=fp32."
             )
 
-    def _restore(self, stored: Stored) -> Position:
+    def _restore(self, stored: Stored) -> TrainerState:
         self._load_weights(stored)
         self._updater.restore_settings(stored.record["updater"])
         states = dict(zip(self._parameters, self._updater.states(), strict=True))
@@ -165,10 +165,10 @@ class Checkpoints:
                 own = torch.empty_like(own_part(parameter) if has_rows else value, device=self._allocation.device)
                 states[name][part], tensors[key] = own, sharded_like(parameter, own) if has_rows else own
         stored.load(tensors)
-        position = Position(**stored.record["position"])
-        self._reporter.event("resumed", f"from step {position.step}", step=position.step)
-        self.saved_step, self._best_steps[position.step] = position.step, position.best_step
-        return position
+        trainer = TrainerState(**stored.record["position"])
+        self._reporter.event("resumed", f"from step {trainer.step}", step=trainer.step)
+        self.saved_step, self._best_steps[trainer.step] = trainer.step, trainer.best_step
+        return trainer
 
     def _weights(self) -> dict[str, Tensor]:
         named = self._network.buffers() | self._parameters
@@ -200,5 +200,5 @@ class Checkpoints:
 def _own_share(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Its rows of the sharded ones, and its part of those that every rank has, so that none is copied twice."""
     whole = sorted(key for key, tensor in tensors.items() if not is_sharded(tensor))
-    own = {whole[index] for index in ranks.deal([tensors[key].nbytes for key in whole], ranks.count())[ranks.own()]}
+    own = {whole[index] for index in ranks.balance([tensors[key].nbytes for key in whole], ranks.count())[ranks.own()]}
     return {key: tensor for key, tensor in tensors.items() if key in own or is_sharded(tensor)}

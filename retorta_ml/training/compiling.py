@@ -13,7 +13,7 @@ from retorta_ml.distributed import ranks
 from retorta_ml.distributed.shards import own_part
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.models.compiler import compiled, set_up_compiler
-from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.micro_batching import LocalBatch, MicroBatcher
 
 _AUTO_DEVICES = ("cuda",)  # a CPU's time goes into the products, which compiling leaves as they are
 # Compiling takes a minute or two, and saves a third of a step or more.
@@ -35,7 +35,7 @@ class _Trial:
 def settle_compiling(
     batcher: MicroBatcher,
     wanted: bool | None,
-    first_step: Callable[[], Share],
+    first_step: Callable[[], LocalBatch],
     steps_left: int,
     allocation: Allocation,
     reporter: Reporter,
@@ -47,10 +47,10 @@ def settle_compiling(
     if (unfinished := before.get("unfinished", 0)) == _MOST_UNFINISHED:
         reason: str | None = f"{unfinished} attempts in a row ended while they compiled"
     else:
-        is_wanted, share = wanted or before.get("compiles"), first_step()
-        eager = _try_step(batcher, share)
+        is_wanted, local = wanted or before.get("compiles"), first_step()
+        eager = _try_step(batcher, local)
         if not is_wanted:  # the first may have waited for CUDA to load its kernels
-            eager = _try_step(batcher, share)
+            eager = _try_step(batcher, local)
         seconds_left = max(ranks.gather(eager.seconds)) * steps_left
         if not is_wanted and seconds_left < _SHORTEST_REPAYING_S:
             reason = f"about {seconds_left:.0f} s of steps would not repay compiling"
@@ -59,7 +59,7 @@ def settle_compiling(
             # Noted in advance, for a compiler that crashes or takes all memory, and for another rank's failure.
             ranks.from_first(lambda: reporter.remember("compile", before | {"unfinished": unfinished + 1}))
             set_up_compiler(allocation.cache_dir / "compiled", allocation.cpus)
-            reason = _first(ranks.gather(_compile(batcher, share, eager)))
+            reason = _first(ranks.gather(_compile(batcher, local, eager)))
             reporter.remember("compile", {"compiles": not reason})
     batcher.compiles = not reason
     free_caches()
@@ -68,14 +68,14 @@ def settle_compiling(
     reporter.event("compile", message, compiled=batcher.compiles, reason=reason, seconds=seconds)
 
 
-def _compile(batcher: MicroBatcher, share: Share, eager: _Trial) -> str | None:
+def _compile(batcher: MicroBatcher, local: LocalBatch, eager: _Trial) -> str | None:
     """Return why not, if it cannot be."""
     # Sharded ranks cannot leave a pass halfway, so they first see that each of them can compile at all.
     if batcher.has_sharded_model and (reason := _first(ranks.gather(_try_compiler(batcher.task.network.device)))):
         return reason
     batcher.compiles = True
     try:
-        trial = _try_step(batcher, share)
+        trial = _try_step(batcher, local)
     except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have their own kinds
         if not batcher.has_sharded_model:
             return _describe(error)
@@ -103,18 +103,18 @@ def _double(values: Tensor) -> Tensor:
     return 2 * values
 
 
-def _try_step(batcher: MicroBatcher, share: Share) -> _Trial:
+def _try_step(batcher: MicroBatcher, local: LocalBatch) -> _Trial:
     network, started = batcher.task.network, perf_counter()
     scale = torch.full((), _LOSS_SCALE, device=network.device)
     buffers = [(buffer, buffer.clone()) for buffer in network.buffers().values()]
 
     def backward() -> Tensor:
         torch.manual_seed(0)
-        return batcher.backward(share, scale)
+        return batcher.backward(local, scale)
 
     try:
         network.module.train()
-        loss, seconds = batcher.run(share, backward).item(), perf_counter() - started
+        loss, seconds = batcher.run(local, backward).item(), perf_counter() - started
         if batcher.has_sharded_model:  # whose gradients are whole only after the other ranks' last passes
             ranks.wait_for_all()
         gradients = [own_part(p.grad).flatten() for p in network.module.parameters() if p.grad is not None]

@@ -19,7 +19,7 @@ from retorta_ml.memory.allocator import keep_freed_memory
 from retorta_ml.training.checkpoints import Checkpoints
 from retorta_ml.training.compiling import settle_compiling
 from retorta_ml.training.meter import Meter
-from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.micro_batching import LocalBatch, MicroBatcher
 from retorta_ml.training.optimizer import SGD_LR, Updater
 from retorta_ml.training.refit import Refit
 from retorta_ml.training.schedule import indices_of_step, lr_factor, plan_schedule, should_save
@@ -52,14 +52,14 @@ class Trainer:
         self._peak_lr = config.train.lr or (SGD_LR if config.train.optimizer.startswith("sgd") else task.default_lr)
         self._updater = Updater(self._weights, config.train, network.dtype, reporter.warn, network.embeddings())
         self._checkpoints = Checkpoints(checkpoints_dir, network, self._updater, allocation, reporter)
-        self._position = self._checkpoints.restore()
+        self._state = self._checkpoints.restore()
         if refit:
-            refit.catch_up(self._position.step)
+            refit.catch_up(self._state.step)
         self._match_first_rank()
-        steps_left = self._schedule.total_steps - self._position.step
+        steps_left = self._schedule.total_steps - self._state.step
         wanted = config.train.compile or (None if config.train.compile is None and not config.debug else False)
         # Always on the first step's examples, whose sizes tune the kernels, and so their rounding.
-        settle_compiling(batcher, wanted, lambda: self._share(1), steps_left, allocation, reporter)
+        settle_compiling(batcher, wanted, lambda: self._local_batch(1), steps_left, allocation, reporter)
         self._replicas, self._summed_later = self._replicate()
         ample = _AMPLE_BYTES + _AMPLE_BYTES_PER_PARAMETER * network.size()
         if allocation.device == "cpu" and not network.is_sharded and allocation.memory().free > ample:
@@ -75,7 +75,7 @@ class Trainer:
             with contextlib.suppress(Exception):  # a checkpoint that is under way may well be the last good one
                 self._checkpoints.wait()
             raise
-        last, best = self._position.step, self._position.best_step
+        last, best = self._state.step, self._state.best_step
         if best is not None and best != last:
             self._reporter.event("early_stop", f"at step {last}; keeping step {best}", step=last, best_step=best)
             self._checkpoints.restore_weights(best)
@@ -85,47 +85,50 @@ class Trainer:
             self._evaluate("test", last if best is None else best)
 
     def _take_steps(self) -> None:
-        position, total_steps = self._position, self._schedule.total_steps
+        state, total_steps = self._state, self._schedule.total_steps
         meter, upcoming = self._announce(), None
         self._validate_if_due()
-        while position.step < total_steps and position.validations_since_best < (self._settings.patience or math.inf):
+        while state.step < total_steps and state.validations_since_best < (self._settings.patience or math.inf):
             self._save_or_stop_if_due()
-            if self._refit and self._refit.after_step(position.step):
+            if self._refit and self._refit.after_step(state.step):
                 self._match_first_rank()
                 upcoming = None
 
-            step = position.step + 1
-            share, lr = upcoming or self._share(step), self._peak_lr * lr_factor(step, total_steps, self._settings)
+            step = state.step + 1
+            local = upcoming or self._local_batch(step)
+            lr = self._peak_lr * lr_factor(step, total_steps, self._settings)
             meter.start_step()
-            loss, grad_norm = self._take_step(step, share, lr)
+            loss, grad_norm = self._take_step(step, local, lr)
             # While a GPU is still at work: `item` is the one wait.
-            upcoming = self._share(step + 1) if step < total_steps else None
+            upcoming = self._local_batch(step + 1) if step < total_steps else None
             if math.isfinite(norm := grad_norm.item()):
-                position.skipped_in_a_row = 0
-                meter.end_step(step, loss.item(), norm, lr, share.whole_size)
+                state.skipped_in_a_row = 0
+                meter.end_step(step, loss.item(), norm, lr, local.global_size)
             else:
                 meter.skip_step(step)
                 self._count_skipped_step()
 
-            position.step = step
+            state.step = step
             self._validate_if_due()
 
-    def _share(self, step: int) -> Share:
+    @torch.no_grad()
+    def _local_batch(self, step: int) -> LocalBatch:
         """It depends on the step and the weights alone, so a resumed run reads what an undisturbed one does."""
         examples, seed = self._task.data["train"], self._config.seed
         _seed_torch(seed, step, 0, 1)
+        self._network.module.eval()  # for a task that runs it to generate the batch
         drawn = [examples[index] for index in indices_of_step(step, len(examples), self._settings.batch_size, seed)]
-        return self._batcher.share(self._task.batch(step, drawn))
+        return self._batcher.local_batch(self._task.batch(step, drawn))
 
-    def _take_step(self, step: int, share: Share, lr: float) -> tuple[Tensor, Tensor]:
+    def _take_step(self, step: int, local: LocalBatch, lr: float) -> tuple[Tensor, Tensor]:
         network, replicas = self._network, self._replicas
 
         def backward() -> Tensor:
             _seed_torch(self._config.seed, step, ranks.own())
-            return self._batcher.backward(share, self._updater.loss_scale(), replicas.begin if replicas else list)
+            return self._batcher.backward(local, self._updater.loss_scale(), replicas.begin if replicas else list)
 
         network.module.train()
-        loss = self._batcher.run(share, backward, replicas.finish if replicas else bool)
+        loss = self._batcher.run(local, backward, replicas.finish if replicas else bool)
         self._batcher.report_changes(step, self._reporter)
         if ranks.count() > 1:
             ranks.copy_from_first(list(network.buffers().values()))
@@ -150,28 +153,28 @@ class Trainer:
         return Replicas(in_module, network.tables()), new_rows
 
     def _count_skipped_step(self) -> None:
-        self._position.skipped_in_a_row += 1
-        if self._position.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._schedule.total_steps):
+        self._state.skipped_in_a_row += 1
+        if self._state.skipped_in_a_row >= min(_MOST_SKIPPED_IN_A_ROW, self._schedule.total_steps):
             raise JobError(
-                f"The loss or gradient was not finite in {self._position.skipped_in_a_row} steps in a row: "
+                f"The loss or gradient was not finite in {self._state.skipped_in_a_row} steps in a row: "
                 "lower train.lr, or use train.precision=bf16 or fp32."
             )
 
     def _validate_if_due(self) -> None:
-        position, step = self._position, self._position.step
+        state, step = self._state, self._state.step
         is_due = step % self._schedule.eval_steps == 0 or step == self._schedule.total_steps
-        if not is_due or position.validated_step == step or "valid" not in self._task.data:
+        if not is_due or state.validated_step == step or "valid" not in self._task.data:
             return
         figures = self._evaluate("valid", step)
-        position.validated_step = step
+        state.validated_step = step
         if self._settings.patience is None:
             return
         name, better = next(iter(self._task.figures.items()))
         loss = figures[name] if better == "lower" else -figures[name]
-        position.validations_since_best += 1
-        if position.best_loss is None or loss < position.best_loss:
-            position.best_step, position.best_loss, position.validations_since_best = step, loss, 0
-            self._checkpoints.save(position)
+        state.validations_since_best += 1
+        if state.best_loss is None or loss < state.best_loss:
+            state.best_step, state.best_loss, state.validations_since_best = step, loss, 0
+            self._checkpoints.save(state)
 
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
         reporter, most = self._reporter, _DEBUG_EXAMPLES if self._config.debug else None
@@ -193,11 +196,11 @@ class Trainer:
         return figures
 
     def _save(self) -> None:
-        if self._position.step and self._checkpoints.saved_step != self._position.step:
-            self._checkpoints.save(self._position)
+        if self._state.step and self._checkpoints.saved_step != self._state.step:
+            self._checkpoints.save(self._state)
 
     def _save_or_stop_if_due(self) -> None:
-        is_due = self._should_save(is_its_step=self._position.step % self._schedule.save_steps == 0)
+        is_due = self._should_save(is_its_step=self._state.step % self._schedule.save_steps == 0)
         should_stop, is_due = ranks.anyone(self._reporter.stop_requested, is_due)
         if should_stop:
             self._stop()
@@ -215,7 +218,7 @@ class Trainer:
         )
 
     def _stop(self) -> NoReturn:
-        self._reporter.progress(self._position.step, self._schedule.total_steps)
+        self._reporter.progress(self._state.step, self._schedule.total_steps)
         self._save()
         self._checkpoints.wait()
         raise Stopped
@@ -230,7 +233,7 @@ class Trainer:
             optimizer=optimizer,
             **vars(schedule),
         )
-        self._reporter.progress(self._position.step, schedule.total_steps)
+        self._reporter.progress(self._state.step, schedule.total_steps)
         return Meter(self._task, schedule, batch_size, self._allocation, self._reporter)
 
 

@@ -20,12 +20,12 @@ T = TypeVar("T")
 
 
 @dataclasses.dataclass
-class Share:
-    """This rank's part of a batch, which may be none of it."""
+class LocalBatch:
+    """This rank's part of the global batch, which may be none of it."""
 
     examples: Sequence[Any]
-    whole_size: int
-    whole_count: int
+    global_size: int
+    global_count: int
     micro_batches: list[Any] = dataclasses.field(default_factory=list)
     """As the task has collated them."""
     largest_divisible: int = 0
@@ -44,36 +44,36 @@ class MicroBatcher:
     def has_sharded_model(self) -> bool:
         return any(network.is_sharded for network in (self.task.network, *self.task.frozen))
 
-    def share(self, batch: Sequence[Any], *, alone: bool = False) -> Share:
+    def local_batch(self, batch: Sequence[Any], *, alone: bool = False) -> LocalBatch:
         """All of a step's work on the host, so that it can be done while the device is busy.
 
         Every rank deals the examples in the same way, so they need not talk. `alone`, this one takes all.
         """
         sizes = list(map(self.task.size, batch))
-        own = batch if alone else [batch[index] for index in ranks.deal(sizes, ranks.count())[ranks.own()]]
-        share = Share(own, sum(sizes), sum(map(self.task.count, batch)))
-        self._cut(share)
-        return share
+        own = batch if alone else [batch[index] for index in ranks.balance(sizes, ranks.count())[ranks.own()]]
+        local = LocalBatch(own, sum(sizes), sum(map(self.task.count, batch)))
+        self._cut(local)
+        return local
 
-    def backward(self, share: Share, loss_scale: Tensor, last_roots: Callable[[], list[Tensor]] = list) -> Tensor:
+    def backward(self, local: LocalBatch, loss_scale: Tensor, last_roots: Callable[[], list[Tensor]] = list) -> Tensor:
         """Add the gradient of the step's loss, times `loss_scale`, and return this rank's part of the loss.
 
         The loss is the mean over the whole batch, so it is the same however that is dealt and cut. `last_roots`
         is called just before the last backward pass, which then also starts from what it returns.
         """
-        network, count = self.task.network, max(share.whole_count, 1)
+        network, count = self.task.network, max(local.global_count, 1)
         factor = loss_scale.to(torch.promote_types(network.dtype, torch.float32)) / count
         with contextlib.ExitStack() as stack:
             for each in (network, *self.task.frozen) if self.compiles else ():
                 stack.enter_context(each.compiled())
             sums = [
-                self._backward(batch, factor, last_roots if number == len(share.micro_batches) else list)
-                for number, batch in enumerate(share.micro_batches, 1)
+                self._backward(batch, factor, last_roots if number == len(local.micro_batches) else list)
+                for number, batch in enumerate(local.micro_batches, 1)
             ]
         return torch.stack(sums).sum() / count if sums else torch.zeros((), device=network.device)
 
-    def run(self, share: Share, work: Callable[[], T], must_redo: Callable[[bool], bool] = bool) -> T:
-        """Do `work` on the share, from its start again whenever memory runs out, and keep the limit that did it.
+    def run(self, local: LocalBatch, work: Callable[[], T], must_redo: Callable[[bool], bool] = bool) -> T:
+        """Do `work` on the local batch, from its start again whenever memory runs out, and keep the limit that did it.
 
         `must_redo` is told after each try whether this rank ran out. Ranks that exchange gradients all redo the work.
         """
@@ -84,12 +84,12 @@ class MicroBatcher:
             except RuntimeError as error:
                 # With a sharded model the others are inside this pass too, waiting for this rank's weights.
                 can_go_on = is_out_of_gpu_memory(error) and not self.has_sharded_model
-                if not (can_go_on and (change := self._shrink(share))):
+                if not (can_go_on and (change := self._shrink(local))):
                     raise
             if change:  # only here are the error's frames gone, and with them the activations
                 free_caches()
                 self._changes.append(change)
-                self._cut(share)
+                self._cut(local)
             if not must_redo(change is not None):
                 return result
             self.task.network.module.zero_grad(set_to_none=False)
@@ -105,11 +105,11 @@ class MicroBatcher:
                 reporter.event("out_of_memory", message, step=step, rank=rank, change=change)
         self._changes.clear()
 
-    def _cut(self, share: Share) -> None:
-        sizes = list(map(self.task.size, share.examples))
+    def _cut(self, local: LocalBatch) -> None:
+        sizes = list(map(self.task.size, local.examples))
         groups = cut(sizes, self.limit, packed=self.task.network.packs)
-        share.micro_batches = [self.task.collate([share.examples[index] for index in group]) for group in groups]
-        share.largest_divisible = max((sum(sizes[i] for i in group) for group in groups if len(group) > 1), default=0)
+        local.micro_batches = [self.task.collate([local.examples[index] for index in group]) for group in groups]
+        local.largest_divisible = max((sum(sizes[i] for i in group) for group in groups if len(group) > 1), default=0)
 
     def _backward(self, batch: Any, factor: Tensor, more_roots: Callable[[], list[Tensor]]) -> Tensor:
         total, output, gradient = self._forward(batch, factor)
@@ -127,11 +127,11 @@ class MicroBatcher:
         total = loss.sum().to(factor.dtype)
         return total.detach(), total, factor
 
-    def _shrink(self, share: Share) -> str | None:
+    def _shrink(self, local: LocalBatch) -> str | None:
         """Say what was changed, if anything is left to change."""
         network = self.task.network
-        if share.largest_divisible:
-            self.limit = dataclasses.replace(self.limit, tokens=share.largest_divisible // 2)
+        if local.largest_divisible:
+            self.limit = dataclasses.replace(self.limit, tokens=local.largest_divisible // 2)
             return f"micro-batches of up to {self.limit.tokens:,} {self.task.unit}"
         may_recompute = self.limit.may_recompute and torch.is_grad_enabled() and not network.recomputes
         return "gradient checkpointing" if may_recompute and network.recompute_activations() else None

@@ -18,7 +18,7 @@ from retorta_ml.data.token_cache import Tokens
 from retorta_ml.distributed import ranks
 from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.teacher import SHARD_EXAMPLES, FeatureStore, Teacher
-from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.micro_batching import LocalBatch, MicroBatcher
 from retorta_ml.training.schedule import plan_schedule
 
 
@@ -88,9 +88,9 @@ def _write_shards(
     """Each rank writes some."""
     store, is_stopped = teacher.stores[tokens.key], False
     for start in starts[ranks.own() :: ranks.count()]:
-        share = batcher.share([tokens[index] for index in _shard(tokens, start)], alone=True)
+        local = batcher.local_batch([tokens[index] for index in _shard(tokens, start)], alone=True)
         with torch.no_grad():
-            store.write_shard(start, batcher.run(share, functools.partial(_features_by_index, teacher, share)))
+            store.write_shard(start, batcher.run(local, functools.partial(_features_by_index, teacher, local)))
         if is_stopped := reporter.stop_requested:
             break
     if ranks.anyone(is_stopped)[0]:
@@ -100,9 +100,9 @@ def _write_shards(
         store.starts()
 
 
-def _features_by_index(teacher: Teacher, share: Share) -> dict[int, Tensor]:
+def _features_by_index(teacher: Teacher, local: LocalBatch) -> dict[int, Tensor]:
     features: dict[int, Tensor] = {}
-    for batch in share.micro_batches:
+    for batch in local.micro_batches:
         examples = batch.student.examples
         pieces = teacher.features(batch.teacher).cpu().split([example.target_count for example in examples])
         features.update(zip((example.address[1] for example in examples), pieces, strict=True))

@@ -10,7 +10,7 @@ from torch import Tensor
 from launcher.api import JobError, Stopped
 from retorta_ml.distributed import ranks
 from retorta_ml.tasks.task import Dataset, Task, add_up
-from retorta_ml.training.micro_batching import MicroBatcher, Share
+from retorta_ml.training.micro_batching import LocalBatch, MicroBatcher
 
 _EXAMPLES_AT_ONCE = 64
 
@@ -30,13 +30,13 @@ def evaluate(
     indices, count = range(len(examples))[:most], 0
     sums: dict[str, Tensor] = {}
     for start in indices[::at_once]:
-        share = batcher.share([examples[index] for index in indices[start : start + at_once]], alone=alone)
-        own = batcher.run(share, functools.partial(_measure, task, share, should_stop))
+        local = batcher.local_batch([examples[index] for index in indices[start : start + at_once]], alone=alone)
+        own = batcher.run(local, functools.partial(_measure, task, local, should_stop))
         for measure in [own] if alone else ranks.gather(own):
             if measure is None:
                 raise Stopped
             sums = add_up([sums, measure])
-        count += share.whole_count
+        count += local.global_count
     figures = task.summarize(sums, count)
     if figures.keys() != task.figures.keys():
         raise JobError(
@@ -46,9 +46,9 @@ def evaluate(
     return {name: figures[name] for name in task.figures}
 
 
-def _measure(task: Task[Any], share: Share, should_stop: Callable[[], bool]) -> dict[str, Tensor] | None:
+def _measure(task: Task[Any], local: LocalBatch, should_stop: Callable[[], bool]) -> dict[str, Tensor] | None:
     sums: dict[str, Tensor] = {}
-    for batch in share.micro_batches:
+    for batch in local.micro_batches:
         if should_stop():
             return None
         with task.network.autocast():

@@ -95,7 +95,7 @@ def supervised(network, **options):
 
 
 def backward(batcher, examples, scale=1.0):
-    return batcher.backward(batcher.share(examples), torch.full((), scale, device=batcher.task.network.device))
+    return batcher.backward(batcher.local_batch(examples), torch.full((), scale, device=batcher.task.network.device))
 
 
 def assert_exact(task, tokens, loss, reference, tolerance=1e-9):

@@ -47,7 +47,7 @@ EITHER = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 
 @given(st.lists(st.integers(1, 500)), st.integers(1, 9))
 def test_every_example_is_dealt_once_and_shares_are_even(sizes, hands):
-    dealt = ranks.deal(sizes, hands)
+    dealt = ranks.balance(sizes, hands)
     assert sorted(index for hand in dealt for index in hand) == list(range(len(sizes)))
     loads = [sum(sizes[index] for index in hand) for hand in dealt]
     assert len(loads) == hands

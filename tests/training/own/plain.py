@@ -28,8 +28,8 @@ class Classifying(ml.Task):
     def batch(self, step, examples):
         if "generating" not in self.options:
             return examples
-        with torch.no_grad():  # depends on the weights and on chance, as a student's own answers would
-            shift = self.module[0].bias[:4].cpu()
+        # It depends on the module and on chance, as a student's own answers would.
+        shift = self.module(torch.eye(4, device=self.module[0].weight.device))[:, 0].cpu()
         return [example | {"point": example["point"] + shift + torch.randn(4) / 10} for example in examples]
 
     def loss(self, batch):
