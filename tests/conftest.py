@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 import tiny
 from support import Retorta, slurm_sandbox
+
+gc.set_threshold(20_000)  # the default spends a fifth of the imports' time
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -22,6 +25,13 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def _own_state(tmp_path_factory):
     """What Retorta has learnt of the user's clusters must not reach the tests, nor the other way."""
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """A job collects garbage several times. Walking over all of torch and transformers would be most of a tiny run."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

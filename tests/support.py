@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -59,6 +60,10 @@ def slurm_sandbox(*options):
         shutil.rmtree(folder)
 
 
+def python_path(*folders):
+    return os.pathsep.join(map(str, [ROOT / "tests/startup", *folders]))
+
+
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -93,7 +98,7 @@ class Retorta:
         self.folder = folder
         self.command = [sys.executable, "-m", "launcher"]
         self.environment = (
-            os.environ | {"PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(folder / ".state")} | (variables or {})
+            os.environ | {"PYTHONPATH": python_path(ROOT), "XDG_STATE_HOME": str(folder / ".state")} | (variables or {})
         )
 
     def __call__(self, *words, expect=0):
@@ -109,6 +114,15 @@ class Retorta:
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options
         command = [*self.command, *map(str, words)]
         return subprocess.Popen(command, cwd=self.folder, env=self.environment, start_new_session=True, **options)
+
+    def sbatch(self, *words):
+        """The job's exit status. `sbatch --wait` would look for its end only twice a minute."""
+        submitted = self.call("sbatch", "--parsable", *words)
+        assert submitted.returncode == 0, submitted.stderr
+        job_id = submitted.stdout.strip()
+        wait_until(lambda: not self.call("squeue", "--noheader", "--jobs", job_id).stdout, 600)
+        code, signal = re.search(r" ExitCode=(\d+):(\d+)", self.call("scontrol", "show", "job", job_id).stdout).groups()
+        return 128 + int(signal) if int(signal) else int(code)
 
     def refuses(self, *words):
         """The one sentence of a refusal, which leaves no run behind."""

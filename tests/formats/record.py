@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tiny
 from launcher.runs.folder import FORMAT_VERSION
-from support import ROOT, Retorta, wait_until, write_jsonl
+from support import Retorta, wait_until, write_jsonl
 
 PLACE = "/project"  # stands for wherever the folders are
 WORDS = "job=finetune job.model=base data.train=train.jsonl data.max_length=96 device=cpu cpus=1 train.max_steps=8"
@@ -32,7 +32,7 @@ def record(folder):
     retorta(*WORDS.split(), "name=finished")
 
     slow_disk = retorta.write(".state/slow-progress", "2")
-    retorta.environment |= {"MISHAPS": str(slow_disk.parent), "PYTHONPATH": f"{ROOT}/tests/recovery/mishaps:{ROOT}"}
+    retorta.environment |= {"MISHAPS": str(slow_disk.parent)}
     for name, layout in (("interrupted", ()), ("sharded", ("ranks=2", "train.parallel=fsdp"))):
         process = retorta.start(*WORDS.split(), *layout, f"name={name}")
         wait_until(lambda name=name: len(retorta.events(name, "step")) >= 3)

@@ -67,5 +67,5 @@ def test_a_script_starts_the_run_that_a_submission_would(cluster, is_planned_at_
     cluster.write("input", "")
     cluster.environment["PATH"] = f"{cluster.command[0].rpartition('/')[0]}:{cluster.environment['PATH']}"
     name = json.loads(cluster(*words, "--dry-run", "--json").stdout)["name"]
-    assert cluster.call("sbatch", "--wait", script).returncode == 0
+    assert cluster.sbatch(script) == 0
     assert cluster.status(name)["metrics"] == {"rank": 8}

@@ -9,7 +9,7 @@ import venv
 import pytest
 import yaml
 
-from support import ROOT
+from support import ROOT, python_path
 
 
 def copy_of_the_checkout(folder):
@@ -43,7 +43,7 @@ def test_both_commands_run_the_main_job(origin, tmp_path_factory, retorta, model
     (site / "borrowed.pth").write_text("\n".join(path for path in sys.path if path.endswith("site-packages")))
     python = environment / "bin/python"
     install = "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation", "--ignore-installed"
-    del retorta.environment["PYTHONPATH"]
+    retorta.environment["PYTHONPATH"] = python_path()
     subprocess.run([python, *install, origin(source)], check=True, env=retorta.environment)
     shutil.rmtree(source)
     assert retorta.call(python, "-c", "import launcher; print(launcher.__file__)").stdout.startswith(str(site))

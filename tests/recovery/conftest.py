@@ -6,7 +6,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from support import ON_CARBONO, ROOT, Retorta, wait_until
+from support import ON_CARBONO, Retorta, wait_until
 
 TRAINING = ("job=finetune", "train.max_steps=24", "train.save_steps=4", "train.logging_steps=1", "train.samples=0")
 TRAINING += ("train.lr=3e-3", "train.micro_batch=4", "refit.mode=never")
@@ -24,7 +24,7 @@ class Victim:
         self.cluster, self.model, self.undisturbed = cluster, model, undisturbed
         self.path, self.mishaps = cluster.folder / "runs/a", cluster.folder / "mishaps"
         self.mishaps.mkdir()
-        cluster.environment |= {"MISHAPS": str(self.mishaps), "PYTHONPATH": f"{Path(__file__).parent}/mishaps:{ROOT}"}
+        cluster.environment |= {"MISHAPS": str(self.mishaps)}
 
     def start(self, *words):
         """Return once it is past a checkpoint. `words` also decide which undisturbed run it must equal."""

@@ -4,11 +4,10 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from support import ON_CARBONO, ROOT, wait_until
+from support import ON_CARBONO, ROOT, python_path, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 OWN = (*ON_CARBONO, "job=count", "name=a")
@@ -136,7 +135,7 @@ def gpus(cluster):
     """Stand-ins for the driver and torch, with uncorrected ECC errors on the nodes that are named."""
     compiler = ["cc", "-shared", "-fPIC", "-o", cluster.folder / "libnvidia-ml.so.1", STAND_INS / "nvml.c"]
     subprocess.run(compiler, check=True)
-    path = os.pathsep.join(map(str, [Path(__file__).parent / "mishaps", STAND_INS, ROOT]))
+    path = python_path(STAND_INS, ROOT)
     cluster.environment |= {"MISHAPS": str(cluster.folder), "PYTHONPATH": path, "LD_LIBRARY_PATH": str(cluster.folder)}
     cluster.add_job(
         code="import time\ndef run(job):\n    open(f'rank-{job.rank}', 'w').write(job.device)\n    time.sleep(3)\n"

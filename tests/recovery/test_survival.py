@@ -105,7 +105,7 @@ def test_scancel_stops_it_for_good_and_resume_goes_on(victim, cluster):
 
 def test_a_second_start_leaves_the_run_to_the_first(victim, cluster):
     victim.start()
-    assert cluster.call("sbatch", "--wait", "runs/a/job.sbatch").returncode == 1
+    assert cluster.sbatch("runs/a/job.sbatch") == 1
     assert "already running on grafeno1" in victim.log()
     victim.hurry()
     assert victim.waiting.wait(300) == 0

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import tiny
-from support import ON_CARBONO, ROOT, Retorta, missing, wait_until, write_jsonl
+from support import ON_CARBONO, ROOT, Retorta, missing, python_path, wait_until, write_jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -69,7 +69,7 @@ def checkout(tmp_path_factory):
 @pytest.fixture(scope="module")
 def release(checkout, tmp_path_factory, models):
     """The release's command, in a folder where it has made its runs. No test changes those."""
-    release = Retorta(tmp_path_factory.mktemp("project"), {"PYTHONPATH": str(checkout)})
+    release = Retorta(tmp_path_factory.mktemp("project"), {"PYTHONPATH": python_path(checkout)})
     shutil.copytree(models["gpt2-teacher"], release.folder / "large")
     shutil.copytree(models["gpt2"], release.folder / "small")
     write_jsonl(release.folder / "train.jsonl", tiny.sample_rows()[:40])
@@ -87,8 +87,7 @@ def release(checkout, tmp_path_factory, models):
 
 def stop_at_the_first_checkpoint(release, name, *words):
     slow_disk = release.write("mishaps/slow-step", "600")
-    path = f"{ROOT}/tests/recovery/mishaps:{release.environment['PYTHONPATH']}"
-    held = Retorta(release.folder, {"MISHAPS": str(slow_disk.parent), "PYTHONPATH": path})
+    held = Retorta(release.folder, release.environment | {"MISHAPS": str(slow_disk.parent)})
     process = held.start(*words, f"name={name}")
     wait_until(slow_disk.with_name("met-slow-step").exists, 300)
     release("cancel", name)
@@ -226,7 +225,7 @@ def test_a_generated_script_finds_the_run_that_it_made_and_trains_the_same_weigh
     def submit(retorta, *words):
         script = tmp_path / "run.sbatch"
         script.write_text(release("script", *ON_CARBONO, *words, where).stdout)
-        assert retorta.call("sbatch", "--wait", script).returncode == 0
+        assert retorta.sbatch(script) == 0
         return objects(now("status", where, "--json"))
 
     (made,) = submit(then, *OWN)

@@ -180,7 +180,7 @@ def test_a_second_script_for_a_failed_run_brings_its_own_settings(cluster):
     cluster.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     for words, flags in ((["mem=300M"], []), (["mem=300M", "train.micro_batch=1"], ["--mem=1G"])):
         cluster.write("run.sbatch", cluster("script", *COUNT, "name=a", *words).stdout)
-        cluster.call("sbatch", "--wait", *flags, "run.sbatch")
+        cluster.sbatch(*flags, "run.sbatch")
     assert (len(cluster.status("a")["attempts"]), cluster.status("a")["metrics"]) == (2, {"limit": 2**30})
 
 
@@ -192,7 +192,7 @@ def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster,
     # By hand, since the plan would not let a job be submitted this near to its limit.
     cluster.write("run.sbatch", cluster("script", *ON_CARBONO, *words, "name=tight").stdout)
     cluster.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    cluster.call("sbatch", "--wait", f"--mem={at_the_mark['memory']['used'] / 0.895 / 2**20:.0f}M", "run.sbatch")
+    cluster.sbatch(f"--mem={at_the_mark['memory']['used'] / 0.895 / 2**20:.0f}M", "run.sbatch")
     assert cluster.status("tight")["state"] == "completed"
     skipped = cluster.events("tight", "refit_skipped")[-1]
     assert (skipped["step"], "memory is short" in skipped["reason"]) == (125, True)
@@ -203,7 +203,7 @@ def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
     wait_until(lambda: cluster.events("a", "step"))
     cluster("cancel", "a")
     assert cluster.wait("a")["state"] == "cancelled"
-    assert cluster.call("sbatch", "--wait", "runs/a/job.sbatch").returncode == 0
+    assert cluster.sbatch("runs/a/job.sbatch") == 0
     assert cluster.status("a")["state"] == "completed"
     assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 51))
 
@@ -224,11 +224,11 @@ def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, 
     shutil.copytree(models["gpt2"], cluster.folder / "student")
     cluster.environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
-    assert cluster.call("sbatch", "--wait", "run.sbatch").returncode == 0
+    assert cluster.sbatch("run.sbatch") == 0
     assert cluster.status(AWKWARD)["state"] == "completed"
     run = cluster.folder / "runs" / AWKWARD
     assert all((run / name).exists() for name in ("model/model.safetensors", "code/launcher", "job.sbatch"))
-    assert cluster.call("sbatch", "--wait", "run.sbatch").returncode == 0
+    assert cluster.sbatch("run.sbatch") == 0
     assert len(cluster.status(AWKWARD)["attempts"]) == 1
 
 

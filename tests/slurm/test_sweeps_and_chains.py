@@ -125,7 +125,7 @@ def test_a_parents_failure_cancels_its_children_with_its_cause_and_all_can_be_re
     for status in statuses(cluster, "s"):
         assert "parent" in status["cause"]
         assert "status 5" in status["cause"]
-    cluster.call("sbatch", "--wait", "runs/s-0/job.sbatch")
+    cluster.sbatch("runs/s-0/job.sbatch")
     assert "It needs parent" in cluster.status("s-0")["cause"]
     cluster.write("gate", "0")
     cluster("resume", "parent", "s", "--wait")

@@ -1,26 +1,28 @@
 """Real ranks over gloo that start at once, since they are forked from a process that has imported torch."""
 
-import gc
 import multiprocessing
 import os
 import socket
+import sys
 import traceback
+from multiprocessing import forkserver
+from unittest import mock
 
 from launcher.errors import Stopped
 from launcher.runtime import worker
 from launcher.runtime.diagnosis import diagnose_error
 from launcher.runtime.job import Job
 from launcher.runtime.ranks import Rank
+from support import ROOT
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["retorta_ml.stages.training", "peft", "bitsandbytes", "torch.distributed.fsdp"]
-    + [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama", "t5", "bert")]
-)
+_FORKS.set_forkserver_preload(["warmed_up"])
 
 
 def on_ranks(count, work, *arguments):
     """What `work(rank, *arguments)` returns or raises on each rank."""
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([str(ROOT), *sys.path])):
+        forkserver.ensure_running()  # which would not look where pytest does, and might find another checkout
     with socket.socket() as reservation:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
@@ -59,7 +61,6 @@ def _receive(receiver):
 
 
 def _answer(sender, port, work, rank, arguments):
-    gc.freeze()  # or each collection would copy all that was imported
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     try:
         sender.send(work(rank, *arguments))

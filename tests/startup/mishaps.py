@@ -1,4 +1,4 @@
-"""Loaded by every Python that a test starts. It plays a slow disk, a leak and a node's own driver."""
+"""A slow disk, a leak and a node's own driver, played as the files in the folder $MISHAPS say."""
 
 import json
 import os
