@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-# Two processes with a thread each. A file stays in one, which has its Slurm sandbox. Bytecode speeds up each command.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+# Processes with a thread each. A file stays in one, which has its Slurm sandbox. Bytecode speeds up each command.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist=loadfile --no-loadscope-reorder
 STAND_IN := PYTHONDONTWRITEBYTECODE= tools/cuda-stand-in/run
 
 .PHONY: install demo test quick lint gpu cuda cuda-quick
@@ -18,11 +18,12 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 demo: install
 	$(BIN)/python -m launcher job=distill
 
+# Four keep two cores busy, as a test on Slurm mostly waits.
 test: install
-	$(PYTEST)
+	$(PYTEST) --numprocesses=4
 
 quick: install
-	$(PYTEST) -m "not slow and not hub"
+	$(PYTEST) --numprocesses=2 -m "not slow and not hub"
 
 lint: install
 	$(BIN)/ruff check .

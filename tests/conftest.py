@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import signal
@@ -7,6 +8,8 @@ from hypothesis import settings
 
 import tiny
 from support import Retorta, slurm_sandbox
+
+_MARKER_WEIGHTS = {"slow": 1, "slurm": 10, "hub": 20, "qemu": 50}
 
 gc.set_threshold(20_000)  # the default spends a fifth of the imports' time
 
@@ -19,6 +22,14 @@ for name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_")
 
 # A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    """The files that take longest go first, so that no process is left to work alone at the end."""
+    weights = collections.Counter()
+    for item in items:
+        weights[item.path] += sum(_MARKER_WEIGHTS.get(marker.name, 0) for marker in item.iter_markers())
+    items.sort(key=lambda item: -weights[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -30,7 +30,7 @@ COUNTING_JOB = """
                 job.remember("step", step)
                 job.event("checkpoint", step=step)
                 raise Stopped
-            time.sleep(job.settings.pause)
+            time.sleep(0 if (job.path / "hurry").exists() else job.settings.pause)
             job.event("step", f"counted {step + 1}", step=step + 1, loss=1.0)
             job.progress(step + 1, job.settings.steps, loss=1.0, tokens_per_s=1234)
         job.report(word=job.settings.word, edition="first")
@@ -141,6 +141,10 @@ class Retorta:
 
     def events(self, name, event=None):
         return events_of(self.folder / "runs" / name, event)
+
+    def hurry(self, name):
+        """The counting job pauses no more, so a test may give it a pace that leaves time for a slow machine."""
+        (self.folder / "runs" / name / "hurry").touch()
 
     def write(self, relative, text):
         path = self.folder / relative

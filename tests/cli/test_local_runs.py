@@ -12,7 +12,7 @@ import pytest
 from support import wait_until
 
 COUNT = ("job=count", "device=cpu")
-LONG = (*COUNT, "name=long", "job.steps=40", "job.pause=0.1")
+LONG = (*COUNT, "name=long", "job.steps=400", "job.pause=0.1")
 
 
 @pytest.fixture(autouse=True)
@@ -61,13 +61,15 @@ def test_a_stopped_run_saves_and_the_same_command_continues_it(retorta, how):
         os.killpg(process.pid, signal.SIGINT) if how == "ctrl-c" else process.terminate()
     assert process.wait(60) == 1
     assert retorta.status("long")["state"] == "cancelled"
+    retorta.hurry("long")
     assert "Continuing long" in retorta(*LONG).stdout
-    assert [event["step"] for event in retorta.events("long", "step")] == list(range(1, 41))
+    assert [event["step"] for event in retorta.events("long", "step")] == list(range(1, 401))
 
 
 def test_a_running_run_is_not_started_again(retorta):
     process = start_long(retorta)
     assert "already running" in retorta(*LONG).stdout
+    retorta.hurry("long")
     assert process.wait(60) == 0
     assert len(retorta.status("long")["attempts"]) == 1
 
@@ -78,8 +80,9 @@ def test_a_killed_supervisor_leaves_no_orphan_and_blocks_nobody(retorta):
     supervisor.kill()
     assert process.wait(60) == 1
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    assert len(retorta.events("long", "step")) < 40
+    assert len(retorta.events("long", "step")) < 400
     assert "killed" in retorta.status("long")["cause"]
+    retorta.hurry("long")
     retorta(*LONG)
 
 
@@ -122,7 +125,8 @@ def test_pdb_works_under_debug(retorta):
 def test_a_terminal_gets_a_progress_bar_and_the_log_plain_lines(retorta):
     environment = retorta.environment | {"TERM": "xterm"}
     terminal = pexpect.spawn(sys.executable, ["-m", "launcher", *LONG], cwd=retorta.folder, env=environment, timeout=60)
-    terminal.expect(r"step \d+/40  loss 1.0000  1,234 tokens/s  0:00:\d\d left")
+    terminal.expect(r"step \d+/400  loss 1.0000  1,234 tokens/s  0:0\d:\d\d left")
+    retorta.hurry("long")
     terminal.expect(pexpect.EOF)
     assert not set((retorta.folder / "runs/long/logs/run.log").read_bytes()) & set(b"\r\x1b")
 

@@ -36,16 +36,17 @@ def stored_config(retorta, name):
 
 def test_a_stopped_run_goes_on_with_new_resources_and_its_frozen_code(retorta):
     retorta.add_job()
-    process = retorta.start(*COUNT, "name=a", "job.steps=30", "job.pause=0.1")
+    process = retorta.start(*COUNT, "name=a", "job.steps=400", "job.pause=0.1")
     wait_until(lambda: retorta.events("a", "step"))
     assert "cancel it first" in retorta.refuses("resume", "a", "mem=2G")
     os.killpg(process.pid, signal.SIGINT)
     assert process.wait(60) == 1
     retorta.add_job(code=BROKEN)
+    retorta.hurry("a")
     result = retorta("resume", "a", "mem=2G", "seed=0", "--json")
     assert json.loads(result.stdout)["state"] == "completed"
     assert "mem was auto, is 2G" in result.stderr
-    assert [event["step"] for event in retorta.events("a", "step")] == list(range(1, 31))
+    assert [event["step"] for event in retorta.events("a", "step")] == list(range(1, 401))
     assert stored_config(retorta, "a")["mem"] == "2G"
     assert "already completed" in retorta("resume", "a").stdout
     assert len(retorta.status("a")["attempts"]) == 2

@@ -116,11 +116,12 @@ def test_a_rank_that_spins_between_steps_is_a_hang(retorta):
 
 def test_ctrl_z_pauses_the_ranks_too(retorta):
     retorta.add_job()
-    process = retorta.start(*OWN, "job.steps=30", "job.pause=0.1")
+    process = retorta.start(*OWN, "job.steps=400", "job.pause=0.1")
     wait_until(lambda: retorta.events("a", "step"))
     supervisor, worker = psutil.Process(process.pid).children(recursive=True)
     supervisor.send_signal(signal.SIGTSTP)
     wait_until(lambda: worker.status() == supervisor.status() == psutil.STATUS_STOPPED)
+    retorta.hurry("a")
     os.killpg(process.pid, signal.SIGCONT)
     assert process.wait(60) == 0
 

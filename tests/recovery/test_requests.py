@@ -51,7 +51,7 @@ def test_memory_stops_at_its_ceiling_and_slurm_shows_a_failure(cluster):
 
 def test_a_site_that_forbids_requeueing_gets_a_successor_which_keeps_the_dependents(cluster):
     cluster.add_job()
-    waiting = cluster.start(*OWN, "job.steps=100", "job.pause=0.2", "--wait")
+    waiting = cluster.start(*OWN, "job.steps=400", "job.pause=0.2", "--wait")
     wait_until(lambda: cluster.events("a", "step"))
     old = cluster.status("a")["slurm_job_id"]
     behind = f"--dependency=afterok:{old}", "--kill-on-invalid-dep=yes", "--wrap=cp runs/a/metrics.json seen"
@@ -59,10 +59,12 @@ def test_a_site_that_forbids_requeueing_gets_a_successor_which_keeps_the_depende
     cluster(*ON_CARBONO, "job=count", "name=children", "after=a", "-m", "seed=1,2")
     cluster.call("scontrol", "update", f"JobId={old}", "Requeue=0")
     cluster.call("scancel", "--batch", "--signal=USR1", old)
+    wait_until(lambda: cluster.events("a", "checkpoint"))
+    cluster.hurry("a")
     assert waiting.wait(200) == 0
     new = cluster.status("a")["slurm_job_id"]
     assert (story(cluster, "slurm_job_id", "successor"), new != old) == ([(old, new), (new, None)], True)
-    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 101))
+    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 401))
     wait_until((cluster.folder / "seen").exists)
     assert [cluster.wait(f"children-{number}")["state"] for number in (0, 1)] == ["completed"] * 2
 

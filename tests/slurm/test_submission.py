@@ -199,13 +199,14 @@ def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster,
 
 
 def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
-    cluster(*COUNT, "name=a", "job.steps=50", "job.pause=0.1")
+    cluster(*COUNT, "name=a", "job.steps=400", "job.pause=0.1")
     wait_until(lambda: cluster.events("a", "step"))
     cluster("cancel", "a")
     assert cluster.wait("a")["state"] == "cancelled"
+    cluster.hurry("a")
     assert cluster.sbatch("runs/a/job.sbatch") == 0
     assert cluster.status("a")["state"] == "completed"
-    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 51))
+    assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 401))
 
 
 def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, retorta, models):
