@@ -67,13 +67,27 @@ def build_initramfs(folder, busybox, shares, script):
     return folder.with_suffix(".cpio")
 
 
-def boot(script, folder, mib=512):
+def boot(script, folder, mib=512, cpus=2):
     """Run a shell script, which can read `folder`, and return the JSON that it writes to /dev/ttyS1."""
     kernel, busybox = find_guest()
     results = folder / "results.json"
     shares = sorted({Path("/usr"), Path(sys.base_prefix), Path(sys.prefix).resolve(), ROOT, folder})
     initramfs = build_initramfs(folder / "initramfs", busybox, shares, script)
-    command = [QEMU, "-accel", "tcg", "-cpu", "max", "-smp", "2", "-m", str(mib), "-nic", "none", "-no-reboot"]
+    # Wide vectors, and the kernel's guards against speculation, are slow to emulate.
+    command = [
+        QEMU,
+        "-accel",
+        "tcg",
+        "-cpu",
+        "Nehalem",
+        "-smp",
+        str(cpus),
+        "-m",
+        str(mib),
+        "-nic",
+        "none",
+        "-no-reboot",
+    ]
     command += ["-display", "none", "-serial", "stdio", "-serial", f"file:{results}"]
     command += [
         "-kernel",
@@ -81,7 +95,7 @@ def boot(script, folder, mib=512):
         "-initrd",
         initramfs,
         "-append",
-        "console=ttyS0 quiet panic=-1 retorta_guest",
+        "console=ttyS0 quiet mitigations=off panic=-1 retorta_guest",
     ]
     for number, share in enumerate(shares):
         options = "security_model=none,readonly=on,multidevs=remap"

@@ -34,8 +34,8 @@ def from_git(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", [from_wheel, from_git])
-def test_both_commands_run_the_main_job(origin, tmp_path_factory, retorta, models):
+@pytest.mark.parametrize(("origin", "trainer"), [(from_wheel, "script"), (from_git, "module")])
+def test_both_commands_run_jobs_and_one_the_main_job(origin, trainer, tmp_path_factory, retorta, models):
     source, environment = copy_of_the_checkout(tmp_path_factory.mktemp("source")), tmp_path_factory.mktemp("venv")
     venv.create(environment)
     # The dependencies are borrowed. A path in a .pth file does not bring its own .pth files, nor so the checkout.
@@ -52,9 +52,11 @@ def test_both_commands_run_the_main_job(origin, tmp_path_factory, retorta, model
     for shadow in ("jobs/__init__.py", "jobs/training.py"):
         retorta.write(shadow, "MINE = True\n")
     retorta.write("conf/job/distill.yaml", f"teacher: {models['gpt2-teacher']}\nstudent: {models['gpt2']}\n")
-    for seed, retorta.command in enumerate(([environment / "bin/retorta"], [python, "-m", "launcher"])):
-        retorta("job=distill", "train.max_steps=2", "cpus=1", f"seed={seed}", f"name=main{seed}")
-        assert (retorta.folder / f"runs/main{seed}/model/model.safetensors").exists()
+    commands = {"script": [environment / "bin/retorta"], "module": [python, "-m", "launcher"]}
+    retorta.command = commands[trainer]
+    retorta("job=distill", "train.max_steps=2", "train.samples=0", "device=cpu", "cpus=1", "name=main")
+    assert (retorta.folder / "runs/main/model/model.safetensors").exists()
+    for seed, retorta.command in enumerate(commands.values()):
         assert "counted 2" in retorta("job=count", "device=cpu", f"seed={seed}").stdout
         assert "conda activate basetorch" in retorta("script", "+cluster=carbono", "job=gpucheck").stdout
 

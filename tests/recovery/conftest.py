@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 from support import ON_CARBONO, Retorta, wait_until
 
-TRAINING = ("job=finetune", "train.max_steps=24", "train.save_steps=4", "train.logging_steps=1", "train.samples=0")
+TRAINING = ("job=finetune", "train.max_steps=36", "train.save_steps=4", "train.logging_steps=1", "train.samples=0")
 TRAINING += ("train.lr=3e-3", "train.micro_batch=4", "refit.mode=never")
 
 
@@ -28,12 +28,26 @@ class Victim:
 
     def start(self, *words):
         """Return once it is past a checkpoint. `words` also decide which undisturbed run it must equal."""
-        self.words = words
+        self.words, self.attempt = words, 1
         (self.mishaps / "slow-progress").write_text("2")
         self.waiting = self.cluster.start(*ON_CARBONO, *TRAINING, f"job.model={self.model}", "name=a", *words, "--wait")
         wait_until(lambda: 5 in self.steps() or self.waiting.poll() is not None, seconds=300)
         assert self.waiting.poll() is None, self.log()
         self.job_id = self.cluster.status("a")["slurm_job_id"]
+
+    def recover(self):
+        """Return the attempt that a fault has just ended, once a later one is past a checkpoint of its own."""
+        hit = self.attempt
+
+        def is_past_a_checkpoint():
+            saved = [event for event in self.cluster.events("a", "checkpoint") if event["attempt"] > hit]
+            return saved and self.steps()[-1] > saved[0]["step"]
+
+        wait_until(lambda: is_past_a_checkpoint() or self.waiting.poll() is not None, seconds=400)
+        assert self.waiting.poll() is None, self.log()
+        attempts = self.cluster.status("a")["attempts"]
+        self.attempt = len(attempts)
+        return attempts[hit - 1]
 
     def steps(self):
         return [event["step"] for event in self.cluster.events("a", "step")]
@@ -57,7 +71,9 @@ class Victim:
 
     def finish(self, tolerance=0.0):
         """The attempts before the last, once `--wait` has seen the run end with an undisturbed run's weights."""
-        wait_until(lambda: len(self.cluster.events("a", "attempt_started")) > 1 or self.waiting.poll() is not None, 300)
+        wait_until(
+            lambda: self.cluster.events("a", "attempt_started")[self.attempt :] or self.waiting.poll() is not None, 300
+        )
         self.hurry()
         assert self.waiting.wait(400) == 0, self.log()
         return self.check_weights(tolerance)

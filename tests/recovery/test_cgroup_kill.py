@@ -46,7 +46,10 @@ SCRIPT = """
     /usr/sbin/slurmd -D & node=$!
     until sinfo -h -o %t | grep -qx idle; do kill -0 $controller $node; sleep 1; done
     cd /home
-    {python} -m launcher cluster=guest job=count name=a device=cpu cpus=1 mem=150M --wait --json >/dev/ttyS1
+    {python} -m launcher cluster=guest job=count name=a device=cpu cpus=1 mem=150M
+    # Under emulation, the polling of --wait would take more time than the job.
+    while [ -n "$(squeue -h)" ]; do sleep 5; done
+    {python} -m launcher status a --json >/dev/ttyS1
 """
 
 
@@ -59,7 +62,7 @@ def test_a_job_that_its_cgroup_kills_comes_back_with_more_memory(retorta):
     retorta.write("conf/cluster/guest.yaml", "partitions: {all: {}}")
     retorta.add_job(code="def run(job):\n    job.report(**vars(job.memory()))\n    held = b'x' * 160 * 2**20\n")
     script = SCRIPT.format(folder=shlex.quote(str(retorta.folder)), python=shlex.quote(sys.executable))
-    status = boot(script, retorta.folder, mib=1200)
+    status = boot(script, retorta.folder, mib=1200, cpus=1)
     ends = [(attempt["fault"], attempt["change"]) for attempt in status["attempts"]]
     assert (status["state"], ends) == ("completed", [("host_memory", "raised mem to 300M"), (None, None)])
     assert (status["metrics"]["source"], status["metrics"]["limit"]) == ("cgroup", 300 * 2**20)

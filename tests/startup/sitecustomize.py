@@ -16,8 +16,8 @@ if sys.orig_argv[1:3] == ["-m", "launcher.runtime.worker"]:
     gc.set_threshold(50_000)
     gc.callbacks.append(_keep_survivors)
     atexit.register(gc.freeze)
-    # A user's environment lacks these, which transformers imports if it finds them.
-    sys.modules |= dict.fromkeys(["scipy", "sklearn", "PIL"])
+    # A user's environment lacks these, which transformers and its libraries import if they find them.
+    sys.modules |= dict.fromkeys(["scipy", "sklearn", "PIL", "trio"])
 
 if "MISHAPS" in os.environ:
     import mishaps  # noqa: F401
