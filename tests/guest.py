@@ -74,21 +74,8 @@ def boot(script, folder, mib=512, cpus=2):
     shares = sorted({Path("/usr"), Path(sys.base_prefix), Path(sys.prefix).resolve(), ROOT, folder})
     initramfs = build_initramfs(folder / "initramfs", busybox, shares, script)
     # Wide vectors, and the kernel's guards against speculation, are slow to emulate.
-    command = [
-        QEMU,
-        "-accel",
-        "tcg",
-        "-cpu",
-        "Nehalem",
-        "-smp",
-        str(cpus),
-        "-m",
-        str(mib),
-        "-nic",
-        "none",
-        "-no-reboot",
-    ]
-    command += ["-display", "none", "-serial", "stdio", "-serial", f"file:{results}"]
+    command = [QEMU, "-accel", "tcg", "-cpu", "Nehalem", "-smp", str(cpus), "-m", str(mib)]
+    command += ["-nic", "none", "-no-reboot", "-display", "none", "-serial", "stdio", "-serial", f"file:{results}"]
     command += [
         "-kernel",
         kernel,

@@ -15,8 +15,13 @@ from pathlib import Path
 
 import pytest
 
+import forked_commands
+from forked_commands import read_at_start
+
 ROOT = Path(__file__).resolve().parent.parent
 ON_CARBONO = ("+cluster=carbono", "env=current", "device=cpu", "cpus=1", "mem=4G")
+_COMMAND = [sys.executable, "-m", "launcher"]
+_TIMEOUT_S = 900
 
 # A job of the user's own, which starts in a fraction of a second since it needs no torch.
 COUNTING_JOB = """
@@ -94,21 +99,27 @@ def write_sample_csv(path):
 class Retorta:
     """`python -m launcher`, run in a folder of the test's."""
 
+    may_fork = True
+    """False for a test of what the command imports."""
+
     def __init__(self, folder, variables=None):
         self.folder = folder
-        self.command = [sys.executable, "-m", "launcher"]
-        self.environment = (
-            os.environ | {"PYTHONPATH": python_path(ROOT), "XDG_STATE_HOME": str(folder / ".state")} | (variables or {})
-        )
+        self.command = list(_COMMAND)
+        usual = os.environ | {"PYTHONPATH": python_path(ROOT), "XDG_STATE_HOME": str(folder / ".state")}
+        self.environment, self._usual_start = usual | (variables or {}), read_at_start(usual)
 
     def __call__(self, *words, expect=0):
-        result = self.call(*self.command, *words)
+        if self.may_fork and self.command == _COMMAND and read_at_start(self.environment) == self._usual_start:
+            result = forked_commands.run(list(map(str, words)), self.folder, self.environment, _TIMEOUT_S)
+        else:
+            result = self.call(*self.command, *words)
         assert result.returncode == expect, result.stdout + result.stderr
         return result
 
     def call(self, *command):
         words = list(map(str, command))
-        return subprocess.run(words, cwd=self.folder, env=self.environment, capture_output=True, text=True, timeout=900)
+        options = dict(capture_output=True, text=True, timeout=_TIMEOUT_S)
+        return subprocess.run(words, cwd=self.folder, env=self.environment, **options)
 
     def start(self, *words, **options):
         options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL} | options

@@ -132,6 +132,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_log_plain_lines(retorta):
 
 
 def test_files_in_the_working_folder_shadow_nothing(retorta):
+    retorta.may_fork = False
     for name in ("yaml", "psutil", "jinja2"):
         retorta.write(f"{name}.py", "raise SystemExit('shadowed')")
     retorta.write("jobs/__init__.py", "raise SystemExit('shadowed')")

@@ -51,7 +51,7 @@ def test_a_killed_rank_restarts_within_the_allocation_and_either_node_may_crash(
     assert "A rank was killed (SIGKILL)." in story
 
     crash("metano1", victim, cluster)
-    assert victim.recover()["steps_lost"] < 4
+    assert victim.recover()["steps_lost"] <= 4  # the steps between two checkpoints
     crash("metano2", victim, cluster)
-    assert victim.finish()[victim.attempt - 1]["steps_lost"] < 4
+    assert victim.finish()[victim.attempt - 1]["steps_lost"] <= 4
     assert {event["node"] for event in cluster.events("a", "gpu_check")} == {"metano1", "metano2"}
