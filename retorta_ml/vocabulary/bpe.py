@@ -2,7 +2,7 @@
 
 import heapq
 import string
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -15,37 +15,30 @@ Pair = tuple[str, str]
 MAX_TOKEN_LENGTH = 48
 
 
-class Merge(NamedTuple):
-    left: str
-    right: str
+class Candidate(NamedTuple):
     token: str
     frequency: int
+    pair: Pair | None = None  # None for a character that now falls back to bytes
 
 
 def candidates(
     vocabulary: Vocabulary, words: Counter[Word], min_frequency: int, monitor: MemoryMonitor
-) -> Iterator[str | Merge]:
-    """Merges and characters that now fall back to bytes, the most frequent first.
-
-    A character is at least as frequent as any pair that holds it, so it comes before its merges.
-    """
+) -> Iterator[Candidate]:
+    """The most frequent first. A character is as frequent as any pair that holds it, so it precedes its merges."""
     counts: Counter[str] = Counter()
     for word, count in words.items() if vocabulary.fallback_bytes else ():
         for token in word:
             if token not in vocabulary.ids:
                 counts[token] += count
-    frequent = (character for character, count in counts.items() if count >= min_frequency)
-    waiting = deque(sorted(frequent, key=lambda character: (-counts[character], character)))
-    for merge in learn_merges(words, vocabulary, min_frequency, monitor):
-        while waiting and counts[waiting[0]] >= merge.frequency:
-            yield waiting.popleft()
-        yield merge
-    yield from waiting
+    characters = [Candidate(token, count) for token, count in counts.items() if count >= min_frequency]
+    characters.sort(key=lambda character: (-character.frequency, character.token))
+    merges = learn_merges(words, vocabulary, min_frequency, monitor)
+    return iter(heapq.merge(characters, merges, key=lambda candidate: -candidate.frequency))
 
 
 def learn_merges(
     counted: Counter[Word], vocabulary: Vocabulary, min_frequency: int, monitor: MemoryMonitor
-) -> Iterator[Merge]:
+) -> Iterator[Candidate]:
     """Ties go to the pair that sorts first, so the order in which words were counted does not matter."""
     words, weights, digits_apart = list(counted), list(counted.values()), vocabulary.keeps_digits_apart()
     counts: defaultdict[Pair, int] = defaultdict(int)
@@ -70,7 +63,7 @@ def learn_merges(
         if len(learned) % 64 == 0:
             monitor.check()
         learned.add(token)
-        yield Merge(*best, token, count)
+        yield Candidate(token, count, best)
 
         fresh: set[Pair] = set()
         for index in holders.pop(best):
@@ -112,14 +105,13 @@ def _merge(word: Word, pair: Pair, token: str) -> Word:
     return tuple(result)
 
 
-def append_merges(vocabulary: Vocabulary, proposed: Iterable[str | Merge], new_tokens: int) -> None:
-    for candidate in islice(proposed, new_tokens - len(vocabulary.parts)):
-        if isinstance(candidate, str):
-            vocabulary.append(candidate, vocabulary.as_bytes(candidate))
+def append_merges(vocabulary: Vocabulary, proposed: Iterable[Candidate], new_tokens: int) -> None:
+    for token, _, pair in islice(proposed, new_tokens - len(vocabulary.parts)):
+        if pair:
+            vocabulary.append(token, vocabulary.expand(pair[0]) + vocabulary.expand(pair[1]))
+            vocabulary.model["merges"].append(list(pair))
         else:
-            left, right, token, _ = candidate
-            vocabulary.append(token, vocabulary.expand(left) + vocabulary.expand(right))
-            vocabulary.model["merges"].append([left, right])
+            vocabulary.append(token, vocabulary.as_bytes(token))
 
 
 def expands_exactly(vocabulary: Vocabulary) -> bool:

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from retorta_ml.vocabulary.bpe import Merge
+from retorta_ml.vocabulary.bpe import Candidate
 from retorta_ml.vocabulary.memory_monitor import MemoryMonitor
 from retorta_ml.vocabulary.missing_characters import nearest_spelling
 from retorta_ml.vocabulary.vocabulary import Vocabulary
@@ -25,7 +25,11 @@ class _Piece(NamedTuple):
 
 
 def append_pieces(
-    vocabulary: Vocabulary, proposed: Iterable[str | Merge], words: Iterable[Word], total: int, monitor: MemoryMonitor
+    vocabulary: Vocabulary,
+    proposed: Iterable[Candidate],
+    words: Iterable[Word],
+    new_tokens: int,
+    monitor: MemoryMonitor,
 ) -> None:
     before = len(vocabulary.parts)
     if vocabulary.kind == "WordPiece":
@@ -37,7 +41,7 @@ def append_pieces(
 
     chosen: dict[str, _Piece] = {}
     for _ in range(_MAX_TRIALS):
-        if not (more := dict(itertools.islice(proposals, max(0, total - fixed - len(chosen))))):
+        if not (more := dict(itertools.islice(proposals, max(0, new_tokens - fixed - len(chosen))))):
             break
         chosen |= more
         _append_all(vocabulary, chosen)
@@ -57,21 +61,20 @@ def _append_all(vocabulary: Vocabulary, pieces: dict[str, _Piece]) -> None:
         vocabulary.append(token, piece.parts, piece.score)
 
 
-def _describe(vocabulary: Vocabulary, proposed: Iterable[str | Merge]) -> Iterator[tuple[str, _Piece]]:
+def _describe(vocabulary: Vocabulary, proposed: Iterable[Candidate]) -> Iterator[tuple[str, _Piece]]:
     scored = vocabulary.kind == "Unigram"
     pieces: dict[str, _Piece] = {}
 
     def look_up(token: str) -> _Piece:
         return pieces.get(token) or _Piece(vocabulary.expand(token), vocabulary.score(token) if scored else 0)
 
-    for candidate in proposed:
-        if isinstance(candidate, str):
-            token, piece = candidate, _Piece(vocabulary.as_bytes(candidate), vocabulary.lowest_score)
+    for token, _, pair in proposed:
+        if pair:
+            left, right = map(look_up, pair)
+            pieces[token] = _Piece(left.parts + right.parts, left.score + right.score + _SCORE_BONUS)
         else:
-            token, left, right = candidate.token, look_up(candidate.left), look_up(candidate.right)
-            piece = _Piece(left.parts + right.parts, left.score + right.score + _SCORE_BONUS)
-        pieces[token] = piece
-        yield token, piece
+            pieces[token] = _Piece(vocabulary.as_bytes(token), vocabulary.lowest_score)
+        yield token, pieces[token]
 
 
 def _dead_ends(vocabulary: Vocabulary) -> list[str]:

@@ -49,8 +49,8 @@ class Splitter:
         return words
 
     def _stretches(self, text: str) -> Iterator[str]:
-        for raw in _between(self._raw_added, text):
-            yield from _between(self._normalized_added, self._normalize(raw))
+        for raw in filter(None, self._raw_added.split(text)):
+            yield from filter(None, self._normalized_added.split(self._normalize(raw)))
 
     def _pre_tokenize(self, text: str) -> list[str]:
         if self._pre_tokenizer is None:
@@ -61,13 +61,9 @@ class Splitter:
         return text if self._normalizer is None else str(self._normalizer.normalize_str(text))
 
 
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str] | None:
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
     longest_first = sorted(filter(None, tokens), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
-
-
-def _between(pattern: re.Pattern[str] | None, text: str) -> list[str]:
-    return list(filter(None, pattern.split(text) if pattern else [text]))
+    return re.compile("|".join(map(re.escape, longest_first)) or r"\A(?!)")  # without tokens, it never matches
 
 
 def count_words(
