@@ -13,6 +13,10 @@ def main(argv: list[str]) -> int:
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)
         return 2
+    except ModuleNotFoundError as error:  # as after an upgrade
+        fix = "run `./retorta env +cluster=NAME` again, or install it with pip"
+        print(f"retorta: {sys.prefix} lacks the package {error.name}: {fix}.", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as in `retorta logs NAME | head`

@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +110,18 @@ def test_the_bootstrap_names_the_nearest_module(user, sandbox):
     user.write("conf/cluster/mine.yaml", "defaults: [old, _self_]\n")
     result = user.call(bootstrap, "env", "+cluster=mine")
     assert (result.returncode, "miniconda3/22.11.1-gcc-12.2.0-qnqpe5k" in result.stderr) == (2, True)
+
+
+def test_an_environment_from_before_an_upgrade_says_what_it_lacks_and_can_still_be_mended(user):
+    remembered = user.folder / "state/retorta/environment"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", user.folder / "old"], check=True)
+    remembered.parent.mkdir(parents=True)
+    remembered.symlink_to(user.folder / "old")
+    (site,) = remembered.glob("lib/*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("chardet"):
+            (site / package.name).symlink_to(package)
+    user.environment["XDG_STATE_HOME"] = str(user.folder / "state")
+    refused = user.call(ROOT / "retorta", "job=gpucheck")
+    assert (refused.returncode, "lacks the package chardet: run `./retorta env" in refused.stderr) == (2, True)
+    assert "is ready" in user.call(ROOT / "retorta", "env", "small").stdout
