@@ -159,7 +159,7 @@ def test_submission_and_supervisor_load_no_torch(retorta, models):
     retorta.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     pair = f"job.teacher={models['gpt2-teacher']}", f"job.student={models['gpt2']}"
     imports = retorta("job=distill", *pair, "+cluster=carbono", "--dry-run").stderr
-    assert "retorta_ml.stages.checks" in imports
+    assert "retorta_ml.models.locate" in imports
     imports += retorta.call(sys.executable, "-c", "import launcher.runtime.supervisor").stderr
     assert "launcher.runtime.supervisor" in imports
     assert not {"torch", "transformers", "numpy"} & {line.rpartition("|")[2].strip() for line in imports.splitlines()}

@@ -185,5 +185,5 @@ def test_a_program_without_gpus_loads_no_torch_anywhere(retorta):
     retorta.environment["PYTHONPROFILEIMPORTTIME"] = "1"
     result = retorta("job=script", "--", "true")
     imported = {line.rpartition("|")[2].strip() for line in (result.stdout + result.stderr).splitlines()}
-    assert "retorta_ml.stages.program.process" in imported
+    assert "retorta_ml.stages.program.folder" in result.stdout  # the worker's imports are seen too
     assert not {"torch", "transformers", "numpy"} & imported
