@@ -20,8 +20,7 @@ from launcher.config.site import Cluster
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
-from launcher.remote.transfer import download, send
-from launcher.remote.uploads import Uploads
+from launcher.remote.transfer import Uploads, download, send
 from launcher.requests.request import refuse_tokens
 from launcher.results.report import check_replaceable
 

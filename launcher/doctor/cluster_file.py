@@ -8,8 +8,8 @@ from launcher.config.site import Cluster
 from launcher.config.units import parse_minutes
 from launcher.doctor.login import describe_partition
 from launcher.slurm.limits import why_closed
-from launcher.slurm.parsing import leading_number, parse_list
 from launcher.slurm.partitions import LivePartition
+from launcher.slurm.tools import leading_number, parse_list
 
 _CONDA_MODULE = re.compile(r"(^|/)((ana|mini)?conda|(micro)?mamba(forge)?|miniforge)\d*(/|-\d|$)", re.IGNORECASE)
 _USUAL_MINUTES = parse_minutes(Cluster().default_time)

@@ -16,9 +16,8 @@ from launcher.doctor import hub
 from launcher.environments.inspection import inspect_usual_packages, judge_environment, load_modules
 from launcher.errors import RequestError, suggest
 from launcher.slurm.limits import why_closed
-from launcher.slurm.parsing import parse_version
 from launcher.slurm.partitions import LivePartition
-from launcher.slurm.tools import call, is_configured
+from launcher.slurm.tools import call, is_configured, parse_version
 
 _OLDEST_SLURM, _NEWEST_SLURM = (20, 11), (25, 99)
 # A small model's checkpoints, with the optimizer's state, take several gigabytes.

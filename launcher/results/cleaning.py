@@ -32,7 +32,8 @@ def survey(named: Sequence[History], all_runs: Sequence[History], cache: Path | 
     found = [item for history in named for item in _of_run(history, readers, stopped)]
     if cache:
         found += _of_cache(cache, unfinished)
-    return [Item(path, reason or _is_link(path)) for path, reason in found]
+    is_link = "it is a link, and what it leads to may have other users"
+    return [Item(path, reason or (is_link if path.is_symlink() else None)) for path, reason in found]
 
 
 def remove(item: Item) -> None:
@@ -88,10 +89,6 @@ def _of_cache(cache: Path, unfinished: Sequence[History]) -> Iterator[tuple[Path
 def _links_into(result: Path, folder: Path) -> bool:
     links = (path for path in (result, *result.rglob("*")) if path.is_symlink())
     return any(Path(os.path.realpath(link)).is_relative_to(folder) for link in links)
-
-
-def _is_link(path: Path) -> str | None:
-    return "it is a link, and what it leads to may have other users" if path.is_symlink() else None
 
 
 def size_of(path: Path) -> int:

@@ -7,8 +7,8 @@ from launcher.config.schema import Config
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import suggest
-from launcher.slurm.parsing import leading_number, parse_list
 from launcher.slurm.partitions import Accounting, Association, Limits, LivePartition, NodeKind, Qos
+from launcher.slurm.tools import leading_number, parse_list
 
 _KEYS = {"cpu": "cpus", "mem": "mem", "gres/gpu": "gpus", "node": "nodes", "time": "time"}
 _PARTITION_LIMITS = {"MaxNodes": "node", "MinNodes": "node", "MaxCPUsPerNode": "cpu", "MaxMemPerNode": "mem"}

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes
 from launcher.slurm.measurements import Measurement, read_measurements
-from launcher.slurm.parsing import (
+from launcher.slurm.tools import (
+    call,
+    is_configured,
     leading_number,
     parse_gpus,
     parse_limit_minutes,
@@ -19,8 +21,8 @@ from launcher.slurm.parsing import (
     parse_pairs,
     parse_table,
     parse_tres,
+    query_settings,
 )
-from launcher.slurm.tools import call, is_configured, query_settings
 
 _COLUMNS = {"name": "%R", "time": "%l", "nodes": "%D", "cpus": "%c", "mib": "%m", "gres": "%G", "features": "%f"}
 Live = Mapping[str, Partition] | None

@@ -44,7 +44,7 @@ class Freezer:
             if not request.config.debug:
                 self._copy_code(request.code, draft.code_dir, run.code_dir)
             _fill_work(request, draft)
-            _write_request(request.config, run, draft, _config_values(request.config, run))
+            _write_request(request.config, run, draft)
             files.write_json(draft.manifest_file, manifest)
             draft.path.rename(run.path)
         except OSError as error:
@@ -68,7 +68,7 @@ class Freezer:
             with files.whole_folder(run.code_dir) as draft:
                 self._copy_code(request.code, draft, run.code_dir)
             _fill_work(request, run)
-            _write_request(request.config, run, run, _config_values(request.config, run))
+            _write_request(request.config, run, run)
             added = {key: pin for key, pin in request.inputs.items() if key not in manifest["inputs"]}
             manifest["inputs"] |= added
             manifest["identity"] |= added | ({"code": after} if after else {})
@@ -103,7 +103,7 @@ def render_script(config: Config, run: RunFolder) -> str:
 def update(config: Config, run: RunFolder) -> None:
     """Give a stopped run its new resources. It keeps its code, so it gets only keys which that code knows."""
     stored = run.stored_config()
-    values = _known_keys(_config_values(config, run), stored)
+    values = _known_keys(dataclasses.asdict(config), stored)
     for section, name in (key.split(".") for key in stored["planned"]):  # its checkpoints are of that method
         values[section][name] = stored[section][name]
     if run.manifest()["format"] == 1 and config.train.compile is None:  # its code knows no `auto` there
@@ -112,20 +112,17 @@ def update(config: Config, run: RunFolder) -> None:
         _write_request(config, run, run, values | {"planned": stored["planned"]})
 
 
-def _config_values(config: Config, run: RunFolder) -> dict[str, Any]:
-    return dataclasses.asdict(config) | {"name": run.name}
-
-
 def _known_keys(new: Any, stored: Any) -> Any:
     if not (isinstance(new, dict) and isinstance(stored, dict)):
         return new
     return {key: _known_keys(new[key], value) if key in new else value for key, value in stored.items()}
 
 
-def _write_request(config: Config, run: RunFolder, target: RunFolder, values: dict[str, Any]) -> None:
+def _write_request(config: Config, run: RunFolder, target: RunFolder, values: dict[str, Any] | None = None) -> None:
+    """`values` are stored in place of the config's own."""
     if not config.runs_here:
         files.write_text(target.script_file, render_script(config, run))
-    files.write_text(target.config_file, dump_yaml(values))
+    files.write_text(target.config_file, dump_yaml((values or dataclasses.asdict(config)) | {"name": run.name}))
 
 
 def _fill_work(request: Request, run: RunFolder) -> None:

@@ -10,8 +10,8 @@ from hypothesis import given, settings, strategies as st
 from launcher.config.compose import compose
 from launcher.errors import RequestError
 from launcher.requests.resources import resolve_resources
-from launcher.slurm.parsing import parse_gpus, parse_limit_minutes, parse_tres, parse_version
 from launcher.slurm.partitions import parse_accounting, parse_partitions
+from launcher.slurm.tools import parse_gpus, parse_limit_minutes, parse_tres, parse_version
 from support import ROOT
 
 
