@@ -50,9 +50,11 @@ def outcomes(run):
     return [event["reason"] or "compiled" for event in events_of(run, "compile")]
 
 
-def test_a_compiled_run_learns_what_an_eager_one_does_and_keeps_its_kernels_for_the_next_attempt(train):
+def test_a_compiled_run_learns_what_an_eager_one_does_and_keeps_its_kernels_for_the_next_attempt(train, monkeypatch):
     from torch._dynamo.utils import counters
 
+    # Vectorized kernels take far longer to build, after a trial of each instruction set.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
     words = *GPT2, "train.dropout=0.1", "train.gradient_checkpointing=true"
     train(*words, "train.compile=true", stop_at=1)
     torch.compiler.reset()
@@ -66,14 +68,18 @@ def test_a_compiled_run_learns_what_an_eager_one_does_and_keeps_its_kernels_for_
 
 
 @pytest.mark.parametrize(
-    ("backend", "outcome"),
-    [(_faithful, "compiled"), (_failing, "compiling failed (OSError: no compiler)"), (_doubling_gradients, "gradient")],
+    ("backend", "words", "outcome"),
+    [
+        (_faithful, DISTILL, "compiled"),
+        (_failing, DISTILL, "compiling failed (OSError: no compiler)"),
+        (_doubling_gradients, GPT2, "gradient"),
+    ],
 )
-def test_whatever_the_compiler_does_the_result_is_eagers(train, monkeypatch, backend, outcome):
+def test_whatever_the_compiler_does_the_result_is_eagers(train, monkeypatch, backend, words, outcome):
     _compile_with(backend, patch=monkeypatch.setattr)
-    run = train(*DISTILL, "train.compile=true")
+    run = train(*words, "train.compile=true")
     assert outcome in outcomes(run)[0]
-    assert_same_training(run, train(*DISTILL, "name=eager"))
+    assert_same_training(run, train(*words, "name=eager"))
 
 
 def test_auto_compiles_a_long_run_and_then_all_of_its_attempts(train, monkeypatch):
@@ -87,7 +93,10 @@ def test_auto_compiles_a_long_run_and_then_all_of_its_attempts(train, monkeypatc
 
 
 def _fail_on_rank_1(rank):
-    _compile_with(_failing if rank else _faithful)
+    if rank:
+        _compile_with(_failing)
+    else:  # it succeeds at once, as what it would trace is never used
+        head.compiled = trainable.compiled = compiling.compiled = lambda function, **_: function
 
 
 def test_ranks_are_all_compiled_or_all_eager(train):
