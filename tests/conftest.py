@@ -2,12 +2,16 @@ import collections
 import gc
 import os
 import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 import tiny
-from support import Retorta, slurm_sandbox
+from support import ROOT, Retorta, python_path, slurm_sandbox, wait_until
 
 _MARKER_WEIGHTS = {"slow": 1, "slurm": 10, "hub": 20, "qemu": 50}
 
@@ -51,9 +55,27 @@ def models(tmp_path_factory):
     return tiny.Shelf(tmp_path_factory.mktemp("models"))
 
 
+@pytest.fixture(scope="session")
+def warm_workers():
+    """Variables with which a run's workers start at once. They read the hub's variables as the session has them."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # a socket's path must be short
+        address = Path(folder, "socket")
+        variables = {"PYTHONPATH": python_path(ROOT), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        command = [sys.executable, "-u", "-X", "utf8", "-m", "warm_workers", address]
+        with subprocess.Popen(command, cwd=folder, env=os.environ | variables, stdin=subprocess.DEVNULL) as server:
+            wait_until(address.exists)
+            yield {"WARM_WORKERS": str(address)}
+            server.kill()
+
+
 @pytest.fixture
-def retorta(tmp_path):
-    return Retorta(tmp_path)
+def workers(request):
+    return request.getfixturevalue("warm_workers") if request.node.get_closest_marker("warm_workers") else {}
+
+
+@pytest.fixture
+def retorta(tmp_path, workers):
+    return Retorta(tmp_path, workers)
 
 
 @pytest.fixture(scope="session")
@@ -65,9 +87,9 @@ def sandbox():
 
 
 @pytest.fixture
-def cluster(tmp_path, sandbox):
+def cluster(tmp_path, sandbox, workers):
     """The command on a login node."""
-    retorta = Retorta(tmp_path, sandbox)
+    retorta = Retorta(tmp_path, sandbox | workers)
     yield retorta
     if jobs := retorta.call("squeue", "--noheader", "--format=%i").stdout.split():
         retorta.call("scancel", *jobs)

@@ -19,6 +19,7 @@ def test_it_has_40_lines_at_most_and_the_manual_shows_them():
 
 
 @pytest.mark.slow
+@pytest.mark.warm_workers
 def test_it_is_planned_without_torch_and_then_trained_and_reported(retorta, models):
     shutil.copytree(EXAMPLE, retorta.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("runs"))
     words = "job=focal", f"job.model={models['gpt2']}", "device=cpu", "cpus=1", "train.max_steps=3", "refit.mode=never"

@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, wait_until
 
-pytestmark = [pytest.mark.hub, pytest.mark.slow]
+pytestmark = [pytest.mark.hub, pytest.mark.slow, pytest.mark.warm_workers]
 
 MLP = ("job=mlp", "device=cpu", "cpus=1")
 

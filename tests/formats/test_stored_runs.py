@@ -32,6 +32,7 @@ def test_a_finished_run_opens(retorta):
     assert "It was asked to stop." in (retorta.folder / "both.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.warm_workers
 @pytest.mark.parametrize("is_sharded", [False, True])
 def test_an_interrupted_run_goes_on_to_the_finished_ones_weights(retorta, is_sharded):
     checkpoints = retorta.folder / "runs/interrupted/checkpoints"

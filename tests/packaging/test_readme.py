@@ -10,6 +10,7 @@ from support import ON_CARBONO, ROOT, write_sample_csv
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
+@pytest.mark.warm_workers
 def test_the_readmes_commands(cluster, models):
     write_sample_csv(cluster.folder / "perguntas.csv")
     cluster.write("conf/job/finetune.yaml", f"model: {models['gpt2']}")

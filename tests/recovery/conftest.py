@@ -86,7 +86,7 @@ class Victim:
 
 
 @pytest.fixture(scope="session")
-def undisturbed(tmp_path_factory, models):
+def undisturbed(tmp_path_factory, models, warm_workers):
     """The weights of a local run with as many ranks, and the same `train.` and `refit.` keys."""
     weights = {}
 
@@ -94,7 +94,7 @@ def undisturbed(tmp_path_factory, models):
         kept = tuple(word for word in words if word.startswith(("train.", "refit.")))
         kept += ("ranks=2",) if {"ranks=2", "nodes=2"} & set(words) else ()
         if kept not in weights:
-            retorta = Retorta(tmp_path_factory.mktemp("undisturbed"))
+            retorta = Retorta(tmp_path_factory.mktemp("undisturbed"), warm_workers)
             printed = retorta(*TRAINING, f"job.model={models['gpt2']}", "device=cpu", "cpus=1", *kept, "--json").stdout
             weights[kept] = load_weights(Path(json.loads(printed)["path"]))
         return weights[kept]

@@ -24,6 +24,7 @@ def test_a_refit_with_lora_on_two_ranks_through_a_preemption(victim, cluster):
     assert {event["attempt"] for event in cluster.events("a", "refit_done")} == {1, 2}
 
 
+@pytest.mark.warm_workers
 def test_a_sweep_of_grown_students_behind_a_quantized_teacher_ends_in_an_export(cluster, models):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

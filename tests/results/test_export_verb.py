@@ -17,6 +17,7 @@ def test_what_cannot_be_exported_is_refused(retorta, score):
 
 
 @pytest.mark.slow
+@pytest.mark.warm_workers
 def test_the_best_of_several_is_exported(retorta, score, models):
     for name, loss in (("worse", 2), ("lr=a b", 1)):
         model = score(name, f"job.score={loss}") / "model"

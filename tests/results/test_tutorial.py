@@ -5,13 +5,12 @@ import re
 import shlex
 import sys
 
-import psutil
 import pytest
 
 from support import ON_CARBONO, ROOT, events_of, wait_until
 
 PAGE = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
-pytestmark = [pytest.mark.slurm, pytest.mark.slow]
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.warm_workers]
 
 
 def blocks(language):
@@ -29,21 +28,21 @@ def at_small_size(line, model):
 
 
 def preempt_a_student(cluster):
-    """Its worker is held still meanwhile, however quick this machine is. Slurm wakes a job before it ends it."""
+    """A slow disk keeps it from finishing meanwhile, however quick this machine is."""
 
     def training():
         return next((run for run in cluster.folder.glob("runs/students?*") if events_of(run, "step")), None)
 
     run = wait_until(training, 600)
-    for process in psutil.process_iter(["cmdline"]):
-        if (process.info["cmdline"] or [])[1:] == ["-m", "launcher.runtime.worker", str(run)]:
-            process.suspend()
+    slow_disk = cluster.write("slow-progress", "2")
     assert cluster.call("srun", "--partition=urgente", "--nodelist=grafeno1", "-c16", "true").returncode == 0
+    slow_disk.unlink()
     return run.name
 
 
 def test_the_tutorial(cluster, models):
     printed = {}
+    cluster.environment["MISHAPS"] = str(cluster.folder)
     for line in blocks("sh").replace("\\\n", "").splitlines():
         words = at_small_size(line, models["llama"])
         if words[0] == "resume":

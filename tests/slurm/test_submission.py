@@ -209,6 +209,7 @@ def test_a_cancelled_run_saves_and_its_script_continues_it(cluster):
     assert [event["step"] for event in cluster.events("a", "step")] == list(range(1, 401))
 
 
+@pytest.mark.warm_workers
 def test_a_script_made_without_slurm_trains_a_model_under_plain_sbatch(cluster, retorta, models):
     words = (
         "job=distill",

@@ -12,6 +12,10 @@ def _keep_survivors(phase, collection):
 
 
 if sys.orig_argv[1:3] == ["-m", "launcher.runtime.worker"]:
+    if address := os.environ.get("WARM_WORKERS"):
+        from warm_workers import hand_over
+
+        hand_over(address)
     # A third of a tiny run is the collector's walks over what was imported, which is all that makes so many objects.
     gc.set_threshold(50_000)
     gc.callbacks.append(_keep_survivors)

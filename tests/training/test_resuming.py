@@ -49,7 +49,7 @@ def test_the_comparison_can_fail(train):
     assert weights(train(*GPT2)) != weights(train(*GPT2, "seed=1"))
 
 
-def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models):
+def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models, warm_workers):
     words = (
         "job=finetune",
         f"job.model={models['gpt2']}",
@@ -61,6 +61,7 @@ def test_a_killed_process_resumes_from_its_last_checkpoint(retorta, models):
     wait_until(lambda: retorta.events("killed", "checkpoint"))
     os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+    retorta.environment |= warm_workers
     for name in ("killed", "undisturbed"):
         retorta(*words, f"name={name}")
     assert retorta.events("killed", "resumed")
