@@ -67,9 +67,15 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def release(checkout, tmp_path_factory, models, warm_workers):
+def workers(warm_workers):
+    """The release would let transformers look for kernels on the hub."""
+    return warm_workers | {"USE_HUB_KERNELS": "NO"}
+
+
+@pytest.fixture(scope="module")
+def release(checkout, tmp_path_factory, models, workers):
     """The release's command, in a folder where it has made its runs. No test changes those."""
-    release = Retorta(tmp_path_factory.mktemp("project"), {"PYTHONPATH": python_path(checkout)} | warm_workers)
+    release = Retorta(tmp_path_factory.mktemp("project"), {"PYTHONPATH": python_path(checkout)} | workers)
     shutil.copytree(models["gpt2-teacher"], release.folder / "large")
     shutil.copytree(models["gpt2"], release.folder / "small")
     write_jsonl(release.folder / "train.jsonl", tiny.sample_rows()[:40])
@@ -97,8 +103,8 @@ def stop_at_the_first_checkpoint(release, name, *words):
 
 
 @pytest.fixture
-def today(release, warm_workers):
-    return Retorta(release.folder, warm_workers)
+def today(release, workers):
+    return Retorta(release.folder, workers)
 
 
 def objects(result):
