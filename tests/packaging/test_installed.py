@@ -67,4 +67,5 @@ def test_both_commands_run_jobs_and_one_the_main_job(origin, trainer, tmp_path_f
 def test_each_environment_has_every_dependency(name, torch):
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     listed = yaml.safe_load((ROOT / f"envs/{name}.yml").read_text())["dependencies"][-1]["pip"]
-    assert set(required) ^ set(listed) == {"torch>=2.10", *torch}
+    (any_torch,) = (name for name in required if name.startswith("torch>="))
+    assert set(required) ^ set(listed) == {any_torch, *torch}
