@@ -16,7 +16,7 @@ from pathlib import Path
 
 from retorta_ml.memory.estimate import Frozen, Lengths, Method, Workload, step_memory
 from retorta_ml.memory.shapes import read_shape
-from retorta_ml.stages.planning import LOSS_BYTES
+from retorta_ml.tasks import LOSS_BYTES
 
 TOLERANCE = 0.15
 

@@ -72,6 +72,10 @@ def _choose_files(overrides: dict[str, Any]) -> tuple[dict[str, str], dict[str, 
     wanted_env = choices.pop("env", None)
     for group, option in choices.items():
         if not _is_option(group, option):
+            if group == "job" and option in (module.stem for module in Path("jobs").glob("*.py")):
+                raise RequestError(
+                    f"The job {option} needs a YAML file too: write conf/job/{option}.yaml, even if empty."
+                )
             raise RequestError(f"There is no {group} {option}: {suggest(option, options_of(group))}")
     if wanted_env and _is_option("env", wanted_env):
         choices["env"] = wanted_env

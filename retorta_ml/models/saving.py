@@ -2,11 +2,17 @@
 
 from pathlib import Path
 
+from safetensors.torch import save_model
+from torch import nn
+
 from retorta_ml.models.loading import Model
 
 
-def write_model(model: Model, folder: Path) -> None:
+def write_model(model: Model | nn.Module, folder: Path) -> None:
     """A whole model; or under LoRA an adapter that names its base, as long as that base is unaltered."""
+    if isinstance(model, nn.Module):
+        save_model(model, str(folder / "model.safetensors"))
+        return
     network = model.network
     with network.unpacked():
         if network.family == "classifier" and not model.labels:

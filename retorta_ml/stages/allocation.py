@@ -1,14 +1,18 @@
 """Taking up what the job was given: its CPUs, its GPU, and its place among the ranks."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from launcher.api import Job
+from launcher.api import Job, JobError
 from retorta_ml.context import Allocation
 from retorta_ml.distributed.joining import joined
+
+_trainings: dict[Job, set[str]] = {}
+"""While a job is in its allocation, the names of the trainings that it has begun."""
 
 
 @contextmanager
@@ -33,8 +37,22 @@ def in_allocation(job: Job) -> Iterator[None]:
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
     torch.manual_seed(job.config.seed)
-    with joined(job.rank, job.world_size, job.device, job):
-        yield
+    trainings = _trainings[job] = set()
+    try:
+        with joined(job.rank, job.world_size, job.device, job):
+            yield
+    finally:
+        del _trainings[job]
+    if trainings and job.rank == 0 and not (job.path / "model").exists():
+        job.warn("The job has trained, but left `in_allocation` with no model saved: call `save_model` inside it.")
+
+
+def note_training(job: Job, name: str) -> None:
+    if job not in _trainings:
+        raise JobError("Call `train` inside `with in_allocation(job):`, and make its modules there too.")
+    if name in _trainings[job] or not re.fullmatch(r"\w*", name):
+        raise JobError('Each training but the last of a job needs a name of its own, one word as in `name="teacher"`.')
+    _trainings[job].add(name)
 
 
 def allocation_of(job: Job) -> Allocation:

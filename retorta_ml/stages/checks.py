@@ -1,11 +1,12 @@
 """What is checked of a training job before it is queued. Nothing here imports torch."""
 
-from launcher.api import Config, Preflight, RequestError
+from launcher.api import Config, Preflight, RequestError, Train
 from retorta_ml.data.examples import SHAPES, Example
 from retorta_ml.memory.estimate import Method
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import knows_every_token
 from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, pin_model
+from retorta_ml.stages.program.command import pin_data_files
 
 _NEEDS = {
     "causal": "a causal model, which learns from prompts and responses, text or messages",
@@ -15,7 +16,7 @@ _NEEDS = {
 
 
 def check_training(preflight: Preflight, key: str | None = None, teaching: Teaching | None = None) -> None:
-    """Refuse settings that cannot work. With a `key`, also pin the data and the model that `job.KEY` names."""
+    """Refuse settings that cannot work, and pin the data. With a `key`, also pin the model that `job.KEY` names."""
     config, train = preflight.config, preflight.config.train
     check_method(config)
     if train.batch_size < config.world_size:
@@ -24,7 +25,9 @@ def check_training(preflight: Preflight, key: str | None = None, teaching: Teach
             f"{config.world_size} ranks without one: train.batch_size counts over all ranks, so raise it."
         )
     if key is None:
-        return _check_plain_module(preflight)
+        preflight.packages += ["torch", "transformers"]
+        pin_data_files(preflight)
+        return check_plain_settings(train)
     # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
     needs_8bit_state = "train.optimizer" in config.planned and train.optimizer.endswith("_8bit")
     is_quantized = train.quantize != "none" or bool(teaching and teaching.quantize != "none")
@@ -73,9 +76,7 @@ def _check_ranks(config: Config) -> None:
         )
 
 
-def _check_plain_module(preflight: Preflight) -> None:
-    preflight.packages += ["torch", "transformers"]
-    train = preflight.config.train
+def check_plain_settings(train: Train) -> None:
     asked = {"lora_rank": train.lora_rank, "dropout": train.dropout is not None, "parallel": train.parallel == "fsdp"}
     for name, is_asked in (asked | {"gradient_checkpointing": train.gradient_checkpointing}).items():
         if is_asked:

@@ -159,6 +159,8 @@ def check_labels(examples: list[Example], classes: Collection[str | None], key: 
 
 def pin_model(preflight: Preflight, key: str) -> ModelFiles:
     """Find the model that the setting `job.KEY` names, so that the job loads this very one."""
+    if not hasattr(preflight.settings, "trust_remote_code"):
+        raise RequestError("A job that loads a model needs a dataclass `Settings` that extends TrainingSettings.")
     label = f"job.{key}"
     files = _locate(preflight, _model_name(preflight, key), label, download=preflight.may_download)
     preflight.found[label], preflight.inputs[label] = files, preflight.once(getattr, files, "pin")
@@ -170,7 +172,7 @@ def pin_model(preflight: Preflight, key: str) -> ModelFiles:
 def pinned_model(job: Job, key: str) -> ModelFiles:
     """The model that `job.KEY` named at submission."""
     label = f"job.{key}"
-    files = locate(getattr(job.settings, key), label, pin=_pin(job, label))
+    files = locate(getattr(job.settings, key), label, pin=pin_of(job, label))
     if files.pin != (job.recall(key) or files.pin):
         raise JobError(f"The files of {label} changed after this run began: repeat the command to start anew.")
     job.remember(key, files.pin)
@@ -190,7 +192,7 @@ def read_data(job: Job) -> "Splits":
         )
     if not job.recall("data"):
         for name, reader in open_readers(job.config.data).items():
-            if (now := reader.fingerprint(quick=True)) != _pin(job, f"data.{name}"):
+            if (now := reader.fingerprint(quick=True)) != pin_of(job, f"data.{name}"):
                 job.repin(f"data.{name}", now)
                 splits.warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
     job.remember("data", splits.hashes)
@@ -200,7 +202,7 @@ def read_data(job: Job) -> "Splits":
     return splits
 
 
-def _pin(job: Job, key: str) -> str:
+def pin_of(job: Job, key: str) -> str:
     if key not in job.inputs:
         raise JobError(
             f"{key} was not checked at submission: add a `def check(preflight)` that calls `check_training`."

@@ -46,9 +46,9 @@ def load_student_and_teacher(job: Job, splits: Splits, key: str, teaching: Teach
     return _load(job, files, options, "model", shards=shards), teacher
 
 
-def save_model(job: Job, model: Model) -> None:
-    """As the run's `model/`, which plain `from_pretrained` loads. The model cannot be run after this."""
-    gather_on_first(model.network.module)
+def save_model(job: Job, model: Model | torch.nn.Module) -> None:
+    """As the run's `model/`: for `from_pretrained`, or of a plain module as model.safetensors. It is not run again."""
+    gather_on_first(model.network.module if isinstance(model, Model) else model)
     if ranks.own() == 0:
         with job.saving_model() as folder:
             write_model(model, folder)

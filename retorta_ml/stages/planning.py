@@ -16,9 +16,8 @@ from retorta_ml.memory.sizing import Fit, fit_step
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.stages.checks import check_method
 from retorta_ml.stages.inputs import DataSample, Teaching, find_model, sample_data
+from retorta_ml.tasks import LOSS_BYTES
 
-LOSS_BYTES = {"kl": 29, "reverse_kl": 29, "jsd": 37, "mse": 20}
-"""`Frozen.loss_bytes` of each distillation loss."""
 _CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of Python
 _HOST_MARGIN = 1.25
 _CHECKPOINTS_ON_DISK = 3  # two that are kept, and one being written

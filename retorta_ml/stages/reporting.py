@@ -3,13 +3,8 @@
 import itertools
 from typing import Any
 
-import numpy as np
-
 from launcher.api import Config, Job
 from retorta_ml.context import Reporter
-from retorta_ml.data.tokenizing import Encoded
-from retorta_ml.generation import answer
-from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.task import Task
 
@@ -61,10 +56,7 @@ def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:
         usable = (example for example in task.splits.valid if encoder.encode([example])[0].target_count)
         for example in itertools.islice(usable, config.train.samples):
             ids, prompt, expected = encoder.encode_prompt(example)
-            answers = {"answer": answer(task.network, ids, new_tokens, task.model)}
-            if isinstance(task, Distillation):
-                read = task.teacher.view(Encoded(np.array(ids, np.int32), np.zeros(len(ids), np.int32))).inputs.tolist()
-                answers["teacher_answer"] = answer(task.teacher.network, read, new_tokens, task.model)
+            answers = task.answers(ids, new_tokens)
             if answers["answer"] is not None:
                 shown = f"{prompt[-100:]!r} -> {answers['answer']!r}"
                 reporter.event("sample", shown, prompt=prompt, expected=expected, **answers)

@@ -6,14 +6,18 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from retorta_ml.context import Reporter
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.tokenizing import Encoded, Encoder
+from retorta_ml.generation import answer
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Head
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
+from retorta_ml.tasks import LOSS_BYTES
 from retorta_ml.tasks.divergences import DistillationLoss, kl
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.teacher import Alignment, Teacher, TeacherInput
@@ -46,11 +50,17 @@ class Distillation(TokenTask):
         self.teacher_model, self.teacher, self.cache_bytes = teacher, Teacher(teacher.network), cache_bytes
         self.frozen = [teacher.network]
         self.divergence = DistillationLoss(loss, temperature, alpha, shared=0)
+        self.loss_bytes = LOSS_BYTES[loss]
         self._parts: list[list[int]] = []
         self.note_growth(_spell_further_tokens(teacher.tokenizer, student.tokenizer))  # from an earlier run's refit
 
-    def take_teachers_tokens(self) -> int:
-        """Give the student the tokens that a refit has added to the teacher, and return how many."""
+    def answers(self, prompt: list[int], new_tokens: int) -> dict[str, str | None]:
+        read = self.teacher.view(Encoded(np.array(prompt, np.int32), np.zeros(len(prompt), np.int32))).inputs.tolist()
+        teachers = answer(self.teacher.network, read, new_tokens, self.model)
+        return super().answers(prompt, new_tokens) | {"teacher_answer": teachers}
+
+    def before_refit(self, reporter: Reporter) -> None:
+        """Give the student the tokens that an earlier refit has added to the teacher."""
         student, old = self.model, self.model.tokenizer
         if parts := _spell_further_tokens(old, self.teacher_model.tokenizer):
             vars(self.network.module.config).setdefault(UNTRAINED_FROM, len(old))
@@ -58,7 +68,8 @@ class Distillation(TokenTask):
             student.tokenizer = copy.deepcopy(self.teacher_model.tokenizer)
             student.tokenizer.chat_template, student.tokenizer.eos_token = old.chat_template, old.eos_token
             self.note_growth([])
-        return len(parts)
+            message = f"the student takes the teacher's {len(parts):,} added tokens"
+            reporter.event("tokenizer_adopted", message, tokens=len(parts))
 
     def obstacle_to_growth(self) -> str | None:
         if self.network.family != "causal":

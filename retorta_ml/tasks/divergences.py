@@ -8,6 +8,7 @@ from torch import Tensor
 
 from launcher.api import JobError, suggest
 from retorta_ml.models.head import label_loss
+from retorta_ml.tasks import LOSS_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +22,8 @@ class DistillationLoss:
     """For each token that the student grew, the teacher's token that it begins with."""
 
     def __post_init__(self) -> None:
-        if self.name not in (names := ("kl", "reverse_kl", "jsd", "mse")):
-            raise JobError(f"There is no distillation loss {self.name!r}: {suggest(self.name, names)}")
+        if self.name not in LOSS_BYTES:
+            raise JobError(f"There is no distillation loss {self.name!r}: {suggest(self.name, LOSS_BYTES)}")
 
     def student_log_probs(self, logits: Tensor, temperature: float) -> Tensor:
         """Over the teacher's vocabulary: to predict a grown token is to predict its first part next."""

@@ -14,6 +14,7 @@ from retorta_ml.data.token_cache import Tokens, tokenize
 from retorta_ml.data.tokenizing import Encoded, Encoder
 from retorta_ml.distributed import ranks
 from retorta_ml.evaluation import classification_figures, count_by_class, language_figures
+from retorta_ml.generation import answer
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
 from retorta_ml.models.loading import Model
@@ -30,6 +31,8 @@ class TokenTask(Task[Encoded]):
     encoder: Encoder
     keeps_old_tokens = False
     """Whether another model must still read the text in the old tokens, once the vocabulary has grown."""
+    loss_bytes: int | None = None
+    """For the memory's tuning, if the loss reads another model's logits too."""
 
     def __init__(self, model: Model, splits: Splits) -> None:
         super().__init__(model.network, {})
@@ -57,6 +60,13 @@ class TokenTask(Task[Encoded]):
         if not self.data:  # grown tokens could make room for a dropped example, which would shift the data's order
             self.splits = self.splits.without_training_examples(data["train"].dropped)
         self.data = data
+
+    def answers(self, prompt: list[int], new_tokens: int) -> dict[str, str | None]:
+        """For the samples at the end of a run."""
+        return {"answer": answer(self.network, prompt, new_tokens, self.model)}
+
+    def before_refit(self, reporter: Reporter) -> None:
+        """The memory has been tuned, and the tokenizer is still as it was loaded."""
 
     def obstacle_to_growth(self) -> str | None:
         return None

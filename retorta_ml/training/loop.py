@@ -3,8 +3,9 @@
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from retorta_ml.distributed import ranks
 from retorta_ml.distributed.gradients import Replicas, add_up_gradients
 from retorta_ml.distributed.shards import is_sharded
 from retorta_ml.memory.allocator import keep_freed_memory
+from retorta_ml.tasks.task import Task
 from retorta_ml.training.checkpoints import Checkpoints
 from retorta_ml.training.compiling import settle_compiling
 from retorta_ml.training.meter import Meter
@@ -111,20 +113,14 @@ class Trainer:
             state.step = step
             self._validate_if_due()
 
-    @torch.no_grad()
     def _local_batch(self, step: int) -> LocalBatch:
-        """It depends on the step and the weights alone, so a resumed run reads what an undisturbed one does."""
-        examples, seed = self._task.data["train"], self._config.seed
-        _seed_torch(seed, step, 0, 1)
-        self._network.module.eval()  # for a task that runs it to generate the batch
-        drawn = [examples[index] for index in indices_of_step(step, len(examples), self._settings.batch_size, seed)]
-        return self._batcher.local_batch(self._task.batch(step, drawn))
+        return self._batcher.local_batch(batch_of_step(self._task, step, self._config))
 
     def _take_step(self, step: int, local: LocalBatch, lr: float) -> tuple[Tensor, Tensor]:
         network, replicas = self._network, self._replicas
 
         def backward() -> Tensor:
-            _seed_torch(self._config.seed, step, ranks.own())
+            seed_torch(self._config.seed, step, ranks.own())
             return self._batcher.backward(local, self._updater.loss_scale(), replicas.begin if replicas else list)
 
         network.module.train()
@@ -178,7 +174,7 @@ class Trainer:
 
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
         reporter, most = self._reporter, _DEBUG_EXAMPLES if self._config.debug else None
-        _seed_torch(self._config.seed, 0, ranks.own())
+        seed_torch(self._config.seed, 0, ranks.own())
         try:
             figures = evaluate(self._batcher, self._task.data[split], most, lambda: reporter.stop_requested)
         except Stopped:
@@ -237,6 +233,16 @@ class Trainer:
         return Meter(self._task, schedule, batch_size, self._allocation, self._reporter)
 
 
-def _seed_torch(*numbers: int) -> None:
+@torch.no_grad()
+def batch_of_step(task: Task[Any], step: int, config: Config) -> Sequence[Any]:
+    """It depends on the step and the weights alone, so a resumed run reads what an undisturbed one does."""
+    examples = task.data["train"]
+    seed_torch(config.seed, step, 0, 1)
+    task.network.module.eval()  # for a task that runs it to generate the batch
+    indices = indices_of_step(step, len(examples), config.train.batch_size, config.seed)
+    return task.batch(step, [examples[index] for index in indices])
+
+
+def seed_torch(*numbers: int) -> None:
     """Dropout depends on the seed, the step and the rank alone, so a resumed run needs no generator's state."""
     torch.manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))

@@ -64,3 +64,10 @@ def test_wrong_data_is_refused_before_the_run(retorta):
     pq.write_table(pa.table({"prompt": ["a"]}), retorta.folder / "other.parquet")
     assert "prompt and answer" in retorta.refuses(*MLP, "data.valid=other.parquet")
     assert "no Parquet file" in retorta.refuses(*MLP, "data.test=make_data.py")
+
+
+def test_other_content_in_a_data_file_makes_another_run(retorta):
+    before = retorta(*MLP, "--dry-run", "--json").stdout
+    assert retorta(*MLP, "--dry-run", "--json").stdout == before
+    pq.write_table(pa.table({"prompt": ["a"], "answer": ["b"]}), retorta.folder / "data/test.parquet")
+    assert retorta(*MLP, "--dry-run", "--json").stdout != before

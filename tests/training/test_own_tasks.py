@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 from faulty import faulty_gpt2
-from launcher.api import JobError
+from launcher.api import JobError, RequestError
 from launcher.runtime import worker
 from own import plain
 from results import COMPARABLE, assert_same_bits, assert_same_training, weights_of
@@ -101,7 +101,7 @@ class TestPlainModule:
 
     @pytest.mark.parametrize("stops", [[3], [7, 2]], ids=["in the first training", "in each"])
     def test_generated_batches_dropout_and_running_statistics_resume_bit_for_bit(self, run, stops):
-        options = "noisy+generating+twice"
+        options = "noisy+generating+twice+unjudged"
         for step in stops:
             run(options, stop_at=step)
         resumed, whole = run(options), run(options, "name=whole")
@@ -109,7 +109,7 @@ class TestPlainModule:
         assert any("running_mean" in name for _, name in weights_of(whole))
         assert metrics_of(resumed) == metrics_of(whole)
         assert [event["step"] for event in events_of(resumed, "first_resumed")] == [stops[0], 8][: len(stops)]
-        assert "first_valid_accuracy" in metrics_of(whole)
+        assert "first_parameters" in metrics_of(whole)
 
     @pytest.mark.slow
     def test_ranks_and_a_lack_of_memory_change_nothing(self, run):
@@ -129,8 +129,29 @@ class TestPlainModule:
 
     @pytest.mark.parametrize(
         ("options", "advice"),
-        [("mean", 'reduction="sum"'), ("misnamed", "its `figures` are accuracy, loss"), ("twice+unnamed", "a name")],
+        [
+            ("mean+noisy", "the loss is a mean"),
+            ("averaged", "accuracy is a mean"),
+            ("misnamed", "its `figures` are accuracy, loss"),
+            ("twice+unnamed", "a name of its own"),
+            ("stray", "would never be trained"),
+            ("val", "did you mean valid"),
+            ("loader", "give a list or a Dataset"),
+            ("outside", "inside `with in_allocation"),
+        ],
     )
     def test_a_mistake_that_would_spoil_the_result_is_named(self, run, options, advice):
         with pytest.raises(JobError, match=advice):
             run(options)
+
+    def test_what_a_job_forgot_is_told(self, run, tmp_path):
+        assert "no model saved" in events_of(run("unsaved"), "warning")[-1]["message"]
+        with pytest.raises(RequestError, match="is for transformers"):
+            run("none", "train.lora_rank=8")
+        with pytest.raises(JobError, match="was not checked at submission"):
+            run("none", f"data.train={tmp_path / 'jobs/plain.py'}")
+        (tmp_path / "conf/job/plain.yaml").unlink()
+        with pytest.raises(RequestError, match="write conf/job/plain"):
+            run("none")
+        (tmp_path / "conf/job/plain.yaml").touch()
+        assert metrics_of(run("none"))

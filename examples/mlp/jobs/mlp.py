@@ -8,7 +8,6 @@ frozen, and the student is fitted to its outputs. Such models are too plain to a
 """
 
 import dataclasses
-import hashlib
 from pathlib import Path
 
 from launcher.api import Job, JobSettings, Preflight, RequestError, setting
@@ -41,8 +40,6 @@ def check(preflight: Preflight) -> None:
             raise RequestError(f"data.{split}={path} is no Parquet file: name one, or run make_data.py.") from None
         if not set(COLUMNS) <= set(table.schema_arrow.names) or not table.metadata.num_rows:
             raise RequestError(f"data.{split} needs rows with the columns prompt and answer: mend {path}.")
-        with Path(path).open("rb") as file:  # other content makes another run
-            preflight.inputs[f"data.{split}"] = hashlib.file_digest(file, "sha256").hexdigest()
     if preflight.may_download:
         load_tokenizer(preflight.settings.tokenizer)  # into the cache, as a node may have no network
 
@@ -85,8 +82,8 @@ def run(job: Job) -> None:
         if settings.teacher_epochs:
             ml.train(job, Regression(teacher, data), name="teacher", epochs=settings.teacher_epochs)
         ml.train(job, Regression(student, data, teacher.requires_grad_(False)))
-    if job.rank == 0:
-        with job.saving_model() as folder:
-            save_file(student.state_dict(), folder / "student.safetensors")
-            save_file(teacher.state_dict(), folder / "teacher.safetensors")
-            tokenizer.save(str(folder / "tokenizer.json"))
+        if job.rank == 0:
+            with job.saving_model() as folder:
+                save_file(student.state_dict(), folder / "student.safetensors")
+                save_file(teacher.state_dict(), folder / "teacher.safetensors")
+                tokenizer.save(str(folder / "tokenizer.json"))

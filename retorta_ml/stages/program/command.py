@@ -27,7 +27,7 @@ def check_program(
     """Check `job.command`, and have the code around it frozen. It must name each `job.` key beyond `own_keys`."""
     config, command, runs_dir = preflight.config, preflight.settings.command, Path(preflight.config.runs_dir)
     _check_keys(config, own_keys)
-    _pin_data(preflight)
+    pin_data_files(preflight)
     if preflight.is_frozen:
         return
     _check_command(config)
@@ -127,7 +127,7 @@ def _with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> li
     return words
 
 
-def _pin_data(preflight: Preflight) -> None:
+def pin_data_files(preflight: Preflight) -> None:
     """Other files that a command names may be its outputs, so only `data.` keys count in the run's identity."""
     for name in ("train", "valid", "test"):
         if source := getattr(preflight.config.data, name):
