@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import fcntl
 import json
 import os
 import re
@@ -55,7 +56,9 @@ def slurm_sandbox(*options):
     if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
         missing("Slurm is not installed: on Debian, `sudo tools/slurm-sandbox install` gets it")
     tool, folder = ROOT / "tools/slurm-sandbox", Path(tempfile.mkdtemp(prefix="slurm-", dir="/tmp"))
-    subprocess.run([tool, "up", folder, *options], check=True)
+    with tool.open() as lock:  # two that start at once might choose the same free ports
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run([tool, "up", folder, *options], check=True)
     try:
         shown = subprocess.check_output(["bash", "-c", 'eval "$("$0" env "$1")"; env -0', tool, folder], text=True)
         variables = dict(entry.split("=", 1) for entry in shown.split("\0") if entry)
