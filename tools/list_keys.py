@@ -5,7 +5,7 @@ import json
 
 from jobs import distill, export, finetune, script
 from launcher.config.fields import rules_of
-from launcher.config.schema import Config, Data, Recovery, Refit, Train
+from launcher.config.schema import Config, Data, Eval, Generate, Recovery, Refit, Train
 from launcher.config.site import Cluster, Environment, Partition
 
 SECTIONS = [
@@ -17,6 +17,8 @@ SECTIONS = [
     ("Data", "data.", Data),
     ("Training", "train.", Train),
     ("Refit", "refit.", Refit),
+    ("Generation", "generate.", Generate),
+    ("Evaluation", "eval.", Eval),
     ("Recovery", "recovery.", Recovery),
     ("Environment", "env.", Environment),
     ("Cluster", "cluster.", Cluster),

@@ -23,13 +23,14 @@ class Data:
     text: str | None = setting(None, "Column with plain text.")
     label: str | None = setting(None, "Column with the class of `text`.")
     messages: str | None = setting(None, "Column with chat messages, each with `role` and `content`.")
-    encoding: str | None = setting(
-        None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
-    )
     normalize: list[str] = setting([], "Changes made to all text.", choices=("lower", "strip"))
     max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)
     valid_max: int | None = setting(None, "Most examples held out; `auto` is 128, or 1,000 with labels.", at_least=1)
+    unlabeled: str | None = setting(None, "Prompts without answers, for `job=generate`.", path="if_exists")
+    encoding: str | None = setting(
+        None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
+    )
 
 
 @dataclass
@@ -79,6 +80,8 @@ class Train:
     compile: bool | None = setting(
         None, "Compile the layers and the loss; `auto` does on a GPU, if the run repays it.", affects_result=False
     )
+    best_by: str | None = setting(None, "Keep the checkpoint that is best by this figure; `patience` follows it too.")
+    class_weights: str | None = setting(None, "Of a classifier's loss: `balanced`, or as in `spam:5,ham:1`.")
 
     def plain_method(self) -> dict[str, Any]:
         """What `auto` means for each of `METHOD_KEYS`, where no plan speaks against it."""
@@ -94,6 +97,25 @@ class Refit:
     min_frequency: int = setting(2, "Fewest occurrences that earn a token.", at_least=1)
     every_samples: int | None = setting(None, "Also grow during training, after each so many examples.", at_least=0)
     workers: int = setting(0, "Processes that count words; 1 or less starts none.", affects_result=False)
+
+
+@dataclass
+class Generate:
+    max_new_tokens: int | None = setting(
+        None, "Most tokens of an answer; `auto` is 1.5 times the longest reference, or 256 without any.", at_least=1
+    )
+    temperature: float = setting(0.0, "Of sampling; 0 always takes the likeliest token.", at_least=0)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that add up to this share.", above=0, at_most=1)
+
+
+@dataclass
+class Eval:
+    metrics: list[str] = setting(
+        [], "Figures of the answers, or `FILE.py:FUNCTION`; by default all that suit the data."
+    )
+    examples: int | None = setting(
+        None, "Most validation prompts that are answered; `auto` keeps to a tenth of the time.", at_least=0
+    )
 
 
 @dataclass
@@ -143,6 +165,8 @@ class Config:
     train: Train = field(default_factory=Train)
     refit: Refit = field(default_factory=Refit)
     recovery: Recovery = field(default_factory=Recovery)
+    generate: Generate = field(default_factory=Generate)
+    eval: Eval = field(default_factory=Eval)
 
     @property
     def runs_here(self) -> bool:
