@@ -47,7 +47,7 @@ def describe_difference(before: Identity, now: Identity) -> str:
     def describe(key: str) -> str:
         if key == "code":
             return "your code has changed"
-        if key in ("data.train", "data.valid", "data.test") and key in before and key in now:
+        if key in ("data.train", "data.valid", "data.test", "data.unlabeled") and key in before and key in now:
             return f"{key} has other content"
         return f"{key} was {before.get(key, 'the default')}, is {now.get(key, 'the default')}"
 

@@ -9,6 +9,7 @@ from retorta_ml.data.columns import Columns, fold
 from retorta_ml.data.examples import Example, Message
 from retorta_ml.data.formats.json_rows import Number, parse_json
 from retorta_ml.data.formats.table import Row
+from retorta_ml.data.references import is_written_out, listed_texts, parse_cell, squad_texts
 
 _BLANK_LINE = "\n\n"
 _SPEAKERS = {
@@ -25,56 +26,130 @@ class BadCell(Exception):
 
 def example_maker(columns: Columns, normalize: Sequence[str]) -> Callable[[Row], Example | str]:
     """A function from a row to its example, or to the reason why it gives none."""
-    lower, strip = "lower" in normalize, "strip" in normalize
-    names, context, input_name = columns.names, columns.context, columns.input
+    cells = _Cells(columns, normalize)
+    if columns.is_unlabeled:
+        return cells.unlabeled
+    if columns.is_predictions:
+        return cells.prediction
+    return {"prompt": cells.pair, "text": cells.text, "label": cells.labelled, "messages": cells.chat}[columns.shape]
 
-    def clean(value: Any) -> str:
+
+class _Cells:
+    """A public method for each kind of row."""
+
+    def __init__(self, columns: Columns, normalize: Sequence[str]) -> None:
+        self._columns, self._names, self._may_hold_several = columns, columns.names, columns.may_hold_several
+        self._lower, self._strip = "lower" in normalize, "strip" in normalize
+
+    def pair(self, row: Row) -> Example | str:
+        prompt, (response, others) = self._prompt(row), self._responses(row)
+        if not (prompt and response):
+            return "no prompt" if response else "no response"
+        return Example(prompt, response, other_responses=others)
+
+    def text(self, row: Row) -> Example | str:
+        value = self._cell(row, self._names["text"])
+        return Example(text=self._with_context(row, value)) if value else "no text"
+
+    def labelled(self, row: Row) -> Example | str:
+        label, example = self._label(row), self.text(row)
+        if isinstance(example, str):
+            return example
+        example.label = label
+        return example if label else "no label"
+
+    def chat(self, row: Row) -> Example | str:
+        messages = self._messages(row)
+        if not _has_spoken("assistant", messages):
+            return "no assistant message"
+        return Example(messages=self._with_context_first(row, messages))
+
+    def unlabeled(self, row: Row) -> Example | str:
+        messages = self._messages(row)
+        if messages or "messages" in self._names:
+            if not _has_spoken("user", messages):
+                return "no user message"
+            if messages[-1] == {"role": "assistant", "content": ""}:  # left open for the answer
+                messages.pop()
+            example = Example(messages=self._with_context_first(row, messages))
+        elif prompt := self._prompt(row):
+            example = Example(prompt)
+        else:
+            return "no prompt"
+        if "label" in self._names:
+            example.label = self._label(row) or None
+        elif "response" in self._names and not example.references():
+            example.response, example.other_responses = self._responses(row)
+        return example
+
+    def prediction(self, row: Row) -> Example | str:
+        if not (answer := self._cell(row, "prediction")):
+            return "empty answer"
+        if fold(self._cell(row, "finished")) in ("false", "falso", "0"):  # it would teach to stop in mid-sentence
+            return "unfinished answer"
+        if self._columns.shape == "label":
+            return self.labelled(row)
+        if messages := self._messages(row):
+            return Example(messages=[*messages, Message(role="assistant", content=answer)])
+        return self.pair(row)
+
+    def _clean(self, value: Any) -> str:
         """Empty for a blank cell."""
         text = value if type(value) is str else _as_text(value)
         if not text.isascii():
             text = _to_nfc(text)
-        if strip or text.isspace():
+        if self._strip or text.isspace():
             text = text.strip()
-        return text.lower() if lower else text
+        return text.lower() if self._lower else text
 
-    def cell(row: Row, name: str) -> str:
-        return clean(_value_of(row, name))
+    def _cell(self, row: Row, name: str) -> str:
+        return self._clean(_value_of(row, name))
 
-    def with_context(row: Row, text: str) -> str:
-        return _BLANK_LINE.join(filter(None, [*(cell(row, name) for name in context), text]))
+    def _with_context(self, row: Row, text: str) -> str:
+        if not self._columns.context:
+            return text
+        return _BLANK_LINE.join(filter(None, [*(self._cell(row, name) for name in self._columns.context), text]))
 
-    def pair(row: Row) -> Example | str:
-        prompt, response = cell(row, names["prompt"]), cell(row, names["response"])
-        if input_name:
-            prompt = _BLANK_LINE.join(filter(None, (prompt, cell(row, input_name))))
-        if not (prompt and response):
-            return "no prompt" if response else "no response"
-        return Example(with_context(row, prompt) if context else prompt, response)
+    def _with_context_first(self, row: Row, messages: list[Message]) -> list[Message]:
+        first = next((message for message in messages if message["role"] == "user"), messages[0])
+        first["content"] = self._with_context(row, first["content"])
+        return messages
 
-    def text(row: Row) -> Example | str:
-        value = cell(row, names["text"])
-        return Example(text=with_context(row, value) if context else value) if value else "no text"
+    def _prompt(self, row: Row) -> str:
+        prompt = self._cell(row, self._names["prompt"])
+        if self._columns.input:
+            prompt = _BLANK_LINE.join(filter(None, (prompt, self._cell(row, self._columns.input))))
+        return prompt and self._with_context(row, prompt)
 
-    def labelled(row: Row) -> Example | str:
-        if isinstance(row.get(names["label"]), list | dict):
+    def _responses(self, row: Row) -> tuple[str | None, list[str] | None]:
+        """The first, and the others."""
+        value, texts = _value_of(row, self._names["response"]), None
+        if self._columns.is_predictions:
+            texts = listed_texts(parse_cell(row.get("references"))) if self._columns.is_unlabeled else None
+        elif self._may_hold_several:
+            parsed = parse_cell(value)
+            if self._columns.splits_lists and is_written_out(parsed):
+                raise BadCell('the list of answers cannot be read; write it as ["one", "another"]')
+            texts = listed_texts(parsed) if self._columns.splits_lists else None
+            texts = squad_texts(parsed) if texts is None else texts
+        if texts is None:
+            return self._clean(value) or None, None
+        answers = list(dict.fromkeys(filter(None, map(self._clean, texts))))
+        return next(iter(answers), None), answers[1:] or None
+
+    def _label(self, row: Row) -> str:
+        if isinstance(row.get(self._names["label"]), list | dict):
             raise BadCell("the label is a list or an object; give each row one label")
-        example = text(row)
-        if isinstance(example, str):
-            return example
-        example.label = cell(row, names["label"]).strip()  # a stray space must not make a new class
-        return example if example.label else "no label"
+        return self._cell(row, self._names["label"]).strip()  # a stray space must not make a new class
 
-    def chat(row: Row) -> Example | str:
-        turns = _turns(_value_of(row, names["messages"]))
-        messages = [Message(role=role, content=clean(content)) for role, content in turns]
-        if not any(message["role"] == "assistant" and message["content"] for message in messages):
-            return "no assistant message"
-        if context:
-            first = next((message for message in messages if message["role"] == "user"), messages[0])
-            first["content"] = with_context(row, first["content"])
-        return Example(messages=messages)
+    def _messages(self, row: Row) -> list[Message]:
+        name = "messages" if self._columns.is_predictions else self._names.get("messages")
+        turns = _turns(_value_of(row, name)) if name else []
+        return [Message(role=role, content=self._clean(content)) for role, content in turns]
 
-    return {"prompt": pair, "text": text, "label": labelled, "messages": chat}[columns.shape]
+
+def _has_spoken(role: str, messages: list[Message]) -> bool:
+    return any(message["role"] == role and message["content"] for message in messages)
 
 
 def _value_of(row: Row, name: str) -> Any:

@@ -39,9 +39,10 @@ def split_named_in(name: str) -> str | None:
 
 def files_of_split(names: list[str], key: str, source: str, *, must_be_named: bool = False) -> list[str]:
     """All of `names`, unless they are of several splits. A file that names no split is for training."""
+    wanted = key if key in _SPLIT_WORDS else "data.train"
     splits = {name: split_named_in(name) or "data.train" for name in names}
     if must_be_named or len(set(splits.values())) > 1:
-        names = [name for name in names if splits[name] == key]
+        names = [name for name in names if splits[name] == wanted]
     if not names:
         raise RequestError(
             f"{key}={source} has no file of that split, only such as {next(iter(splits))}: "

@@ -73,8 +73,10 @@ def survey(config: Config, sample_size: int) -> Splits:
     left_out = frozenset(index for index, _ in held)
 
     def key(name: str, *more: object) -> str:
-        reading = [hashes[f"data.{name}"], readers[name].columns.describe(), data.context, data.normalize]
+        columns = readers[name].columns
+        reading = [hashes[f"data.{name}"], columns.describe(), data.context, data.normalize]
         reading += [data.encoding] if data.encoding else []
+        reading += [f"lists: {columns.splits_lists}"] if columns.may_hold_several else []
         return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
     given = {name: Split(name, key(name), reader) for name, reader in readers.items() if name != "train"}

@@ -11,7 +11,7 @@ from launcher.api import Data, Job, JobError, JobSettings, Preflight, RequestErr
 from retorta_ml.data.columns import Columns
 from retorta_ml.data.examples import Example
 from retorta_ml.data.limits import SAMPLE_ROWS
-from retorta_ml.data.reading import describe_skipped, open_readers
+from retorta_ml.data.reading import describe_lists, describe_skipped, open_readers
 from retorta_ml.models.locate import ModelFiles, locate
 
 if TYPE_CHECKING:
@@ -70,6 +70,11 @@ class _ComingModel(ModelFiles):
 
 
 def check_data(preflight: Preflight) -> DataSample:
+    if preflight.config.data.unlabeled:
+        raise RequestError(
+            "data.unlabeled has no answers to learn from: have a model write them with job=generate, "
+            "and train on those with data.train=run:NAME."
+        )
     sample = preflight.once(_read_sample, preflight.config.data)
     preflight.inputs |= sample.fingerprints
     preflight.notes += sample.notes
@@ -91,6 +96,8 @@ def _read_sample(data: Data) -> DataSample:
             addresses[name] = pinned_address(source, reader.files)
         count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
         notes.append(f"Reading {source}{count}: {reader.describe()}{describe_skipped(reader)}")
+    if readers["train"].learns_lists():
+        notes.append(describe_lists(readers["train"]))
     if len(first_rows["train"]) < 2 and "valid" not in readers:
         raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
     if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen

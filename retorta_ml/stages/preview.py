@@ -14,7 +14,7 @@ from rich.text import Text
 
 from launcher.api import Config
 from retorta_ml.data.examples import SHAPES, Example
-from retorta_ml.data.reading import open_readers
+from retorta_ml.data.reading import Reader, describe_lists, describe_skipped, open_reader, open_readers
 from retorta_ml.data.splits import survey
 from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
 from retorta_ml.models.locate import locate
@@ -26,24 +26,50 @@ _TRAINED = "bold green"
 
 def show_data(config: Config, settings: Any, key: str = "model", *, as_json: bool = False) -> None:
     """Tokens are those of the model that `job.KEY` names."""
-    readers = open_readers(config.data)
+    data = config.data
+    is_training = bool(data.train or data.valid or not (data.test or data.unlabeled))
+    readers = open_readers(data) if is_training else {}
+    asked = {
+        name: open_reader(source, data, f"data.{name}")
+        for name, source in {"unlabeled": data.unlabeled, "test": data.test}.items()
+        if source and name not in readers
+    }
     if as_json:
-        for example in readers["train"]:
-            fields = {name: value for name, value in dataclasses.asdict(example).items() if value is not None}
+        name, reader = next(iter((readers | asked).items()))
+        for example in reader:
+            fields = {field: value for field, value in dataclasses.asdict(example).items() if value is not None}
             print(json.dumps(fields, ensure_ascii=False))
-        print(f"data.train: {readers['train'].describe()}", file=sys.stderr)
+        print(f"data.{name}: {reader.describe()}", file=sys.stderr)
         return
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    splits = survey(config, sample_size=_ENCODED_EXAMPLES)
-    for name, reader in readers.items():
+    for name, reader in (readers | asked).items():
         console.print(f"data.{name}: {', '.join(path.name for path in reader.files[:5])}: {reader.describe()}")
+    for name, reader in asked.items():
+        console.print(_describe_questions(name, reader))
+    if is_training:
+        _show_training(console, config, readers["train"], settings, key)
+
+
+def _describe_questions(name: str, reader: Reader) -> str:
+    references = Counter(min(len(example.references()), 2) for example in reader)
+    counts = f"{name}: {references.total():,} examples{describe_skipped(reader)}, "
+    counts += f"{references[1] + references[2]:,} with a reference, {references[2]:,} with several"
+    first = next(iter(reader))
+    lines = [counts, f"  The first asks: {first.question()}", *(f"  Right: {text}" for text in first.references())]
+    return _harmless("\n".join(lines))
+
+
+def _show_training(console: Console, config: Config, train: Reader, settings: Any, key: str) -> None:
+    splits = survey(config, sample_size=_ENCODED_EXAMPLES)
+    if train.learns_lists():
+        console.print(describe_lists(train))
     console.print(*splits.notes, *(f"warning: {warning}" for warning in splits.warnings), sep="\n")
     if splits.labels:
         counts = Counter(example.label for example in splits.sample).most_common(_SHOWN_CLASSES)
         console.print(f"{len(splits.labels)} classes: " + ", ".join(f"{label} ({n:,})" for label, n in counts))
 
     files = locate(getattr(settings, key), f"job.{key}", download=False)
-    if readers["train"].columns.shape not in SHAPES[files.family]:
+    if train.columns.shape not in SHAPES[files.family]:
         console.print(f"\n{files.name} cannot learn from these columns: name a model that can with job.{key}=.")
         return
     tokenizer = files.load_tokenizer(trust_remote_code=settings.trust_remote_code)
@@ -70,9 +96,13 @@ def _histogram(lengths: list[int]) -> list[str]:
     ]
 
 
+def _harmless(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
 def _highlight(encoder: Encoder, example: Example, encoded: Encoded) -> Text:
     def decode(ids: list[int]) -> str:
-        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", encoder.tokenizer.decode(ids))
+        return _harmless(encoder.tokenizer.decode(ids))
 
     inputs, targets = encoded.inputs.tolist(), encoded.targets.tolist()
     if encoder.family != "causal":
