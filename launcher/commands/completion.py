@@ -162,7 +162,7 @@ def _values(key: str, begun: str, groups: list[str], words: list[str]) -> Iterat
         yield from _names(words)
     elif key == "partition":
         yield from _composed(groups).cluster.partitions
-    elif key.startswith("job.") and begun.startswith("ru"):
+    elif key.startswith(("job.", "data.train", "data.valid", "data.test", "data.unlabeled")) and begun.startswith("ru"):
         yield from (f"run:{name}" for name in _names(words, with_sweeps=False))
     if found := _fields(groups, with_job=key.startswith("job.")).get(key):
         owner, field = found

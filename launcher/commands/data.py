@@ -12,7 +12,9 @@ from launcher.requests.request import settle
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="FILE | key=value", help="FILE is short for data.train=FILE")
+    parser.add_argument(
+        "settings", nargs="*", metavar="FILE | key=value", help="FILE or run:NAME is short for data.train=..."
+    )
     parser.add_argument("--json", action="store_true", help="print each example of the file, an object a line")
 
 
@@ -26,6 +28,8 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError(f"The job {config.job['name']} does not say how it reads data: use job={default_job()}.")
     config, pins = link_parents(config)
     if unfinished := unfinished_results(config, pins):
-        raise RequestError(f"{next(iter(unfinished.values())).name} has no result yet: name the model it starts from.")
+        result, parent = next(iter(unfinished.items()))
+        fix = "wait for it to end" if result in vars(config.data).values() else "name the model it starts from"
+        raise RequestError(f"{parent.name} has no result yet: {fix}.")
     preview(*settle(config, module), args.json)
     return 0

@@ -7,6 +7,7 @@ import sys
 from launcher.config.compose import compose
 from launcher.config.schema import Config
 from launcher.errors import MissingInput, RequestError
+from launcher.requests.chains import named_runs
 from launcher.requests.planner import plan_request
 from launcher.requests.request import make_request, method_of, with_job_defaults, with_method
 from launcher.requests.resources import resolve_resources
@@ -25,8 +26,10 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError("A script is written for a cluster: name one, as in +cluster=carbono.")
     if config.debug:
         raise RequestError("debug=true runs in this process, not from a script: drop it.")
-    if config.after or any(str(value).startswith("run:") for value in config.job.values()):
-        raise RequestError("A script cannot wait for a run of yours: drop after= and run:, and name a model's folder.")
+    if config.after or named_runs(config):
+        raise RequestError(
+            "A script cannot wait for a run of yours: drop after= and run:, and name its result by its path."
+        )
     asked, live = with_job_defaults(config), partitions.query_partitions_of(config.cluster)
     config = resolve_resources(asked, live)
     try:

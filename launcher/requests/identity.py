@@ -11,6 +11,7 @@ from typing import Any
 from launcher.config.fields import rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
+from launcher.requests.chains import DATA_KEYS
 from launcher.runs.folder import RunFolder, list_runs
 
 Identity = dict[str, Any]
@@ -47,7 +48,7 @@ def describe_difference(before: Identity, now: Identity) -> str:
     def describe(key: str) -> str:
         if key == "code":
             return "your code has changed"
-        if key in ("data.train", "data.valid", "data.test", "data.unlabeled") and key in before and key in now:
+        if key in DATA_KEYS and key in before and key in now:
             return f"{key} has other content"
         return f"{key} was {before.get(key, 'the default')}, is {now.get(key, 'the default')}"
 

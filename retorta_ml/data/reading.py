@@ -135,20 +135,28 @@ def open_reader(source: str, data: Data, key: str, *, whole_lists: bool = False)
 
 def open_readers(data: Data) -> dict[str, Reader]:
     """Those of a training, by split name."""
-    if data.train is None and (data.valid or data.test):
-        raise RequestError("data.valid and data.test need training examples too: add data.train=FILE.")
+    check_has_training(data)
     readers = {"train": open_reader(data.train or SAMPLE, data, "data.train")}
     for name, source in {"valid": data.valid, "test": data.test}.items():
         if not source:
             continue
         # A model that learns to write lists is judged by whole lists.
         reader = readers[name] = open_reader(source, data, f"data.{name}", whole_lists=readers["train"].learns_lists())
-        if not reader.columns.goes_with(readers["train"].columns):
-            raise RequestError(
-                f"data.{name} is read as {reader.columns.describe()} and data.train as "
-                f"{readers['train'].columns.describe()}: give both the same columns."
-            )
+        check_alike(name, reader.columns, readers["train"].columns)
     return readers
+
+
+def check_has_training(data: Data) -> None:
+    if data.train is None and (data.valid or data.test):
+        raise RequestError("data.valid and data.test need training examples too: add data.train=FILE.")
+
+
+def check_alike(name: str, columns: Columns, train: Columns) -> None:
+    if not columns.goes_with(train):
+        raise RequestError(
+            f"data.{name} is read as {columns.describe()} and data.train as {train.describe()}: "
+            "give both the same columns."
+        )
 
 
 def describe_skipped(reader: Reader) -> str:

@@ -6,12 +6,12 @@ import heapq
 import json
 import random
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from launcher.api import Config, RequestError
+from launcher.api import Config, Data, RequestError
 from retorta_ml.data.examples import Example, Shape
+from retorta_ml.data.overlap import Learned, learned
 from retorta_ml.data.reading import Reader, describe_skipped, open_readers
 
 MAX_CLASSES = 10_000
@@ -46,6 +46,10 @@ class Splits:
     """Of each source's content, by config key."""
     notes: list[str]
     warnings: list[str]
+    seen_in_training: dict[str, int] = dataclasses.field(default_factory=dict)
+    """For each held-out split, how many of its examples ask what a training example asks."""
+    class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    """In the training split."""
 
     def __iter__(self) -> Iterator[Split]:
         return (split for split in (self.train, self.valid, self.test) if split)
@@ -60,13 +64,12 @@ def survey(config: Config, sample_size: int) -> Splits:
     data, readers = config.data, open_readers(config.data)
     hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
     shape = readers["train"].columns.shape
-    valid_max = data.valid_max or (_VALID_MAX_WITH_LABELS if shape == "label" else _VALID_MAX)
-    drawn, digests, labels = _draw(readers["train"], valid_max + sample_size, config.seed)
+    drawn, count, digests, labels = _draw(readers["train"], _most_held(data, shape) + sample_size, config.seed)
 
-    held_count = 0 if data.valid else min(valid_max, max(1, round(len(digests) * data.valid_share)))
-    if len(digests) <= held_count:
+    held_count = _held_count(data, shape, count)
+    if count <= held_count:
         raise RequestError(
-            f"data.train has {len(digests)} usable example(s){describe_skipped(readers['train'])}, "
+            f"data.train has {count} usable example(s){describe_skipped(readers['train'])}, "
             "too few to train and validate: add rows, or check the columns."
         )
     held = sorted(drawn[:held_count], key=lambda pair: pair[0])
@@ -83,43 +86,59 @@ def survey(config: Config, sample_size: int) -> Splits:
     train = Split("train", key("train", "without", sorted(left_out)), readers["train"], left_out)
     valid = given.get("valid") or Split("valid", key("train", "only", sorted(left_out)), [e for _, e in held])
 
-    trained = np.delete(np.frombuffer(digests, np.int64), list(left_out))
-    notes, warnings = [f"train: {len(trained):,} examples{describe_skipped(readers['train'])}"], []
+    trained, train_count, seen = Learned(digests, (example for _, example in held)), count - held_count, {}
+    notes, warnings = [f"train: {train_count:,} examples{describe_skipped(readers['train'])}"], []
     for split in (valid, *([given["test"]] if "test" in given else [])):
-        own = np.fromiter(map(_digest, split), np.int64)
+        seen[split.name], own = trained.count(split)
         origin = describe_skipped(readers[split.name]) if split.name in readers else ", held out of train"
-        if not len(own):
+        if not own:
             raise RequestError(f"data.{split.name} has no usable example{origin}: check its columns.")
-        notes.append(f"{split.name}: {len(own):,} examples{origin}")
-        if repeated := int(np.isin(own, trained).sum()):
+        notes.append(f"{split.name}: {own:,} examples{origin}")
+        if seen[split.name]:
             warnings.append(
-                f"{repeated:,} of the {len(own):,} {split.name} examples are also in train, "
+                f"{seen[split.name]:,} of the {own:,} {split.name} examples are also in train, by what they ask, "
                 "so their figures will look better than the model is: remove the repeated rows."
             )
     sample = [_shortened(example) for _, example in drawn[held_count:][:sample_size]]
+    classes, counts = sorted(labels) or None, dict(labels - Counter(str(example.label) for _, example in held))
     return Splits(
-        train, valid, given.get("test"), len(trained), shape, sorted(labels) or None, sample, hashes, notes, warnings
+        train, valid, given.get("test"), train_count, shape, classes, sample, hashes, notes, warnings, seen, counts
     )
 
 
-def _draw(reader: Reader, count: int, seed: int) -> tuple[list[tuple[int, Example]], "array[int]", set[str]]:
-    """A uniform sample in random order, with each example's index; a digest of every example; the labels."""
-    draw, digests, labels = random.Random(seed).random, array("q"), set()
+def training_examples(reader: Reader, data: Data, seed: int) -> Iterable[Example]:
+    """Those of data.train that `survey` does not hold out."""
+    if data.valid:
+        return reader
+    drawn, count, _, _ = _draw(reader, _most_held(data, reader.columns.shape), seed)
+    held = drawn[: _held_count(data, reader.columns.shape, count)]
+    return Split("train", "", reader, frozenset(index for index, _ in held))
+
+
+def _most_held(data: Data, shape: Shape) -> int:
+    return data.valid_max or (_VALID_MAX_WITH_LABELS if shape == "label" else _VALID_MAX)
+
+
+def _held_count(data: Data, shape: Shape, count: int) -> int:
+    return 0 if data.valid else min(_most_held(data, shape), max(1, round(count * data.valid_share)))
+
+
+def _draw(reader: Reader, size: int, seed: int) -> tuple[list[tuple[int, Example]], int, "array[int]", Counter[str]]:
+    """A uniform sample in random order, with indices; the count of examples; their questions' digests; the labels."""
+    draw, count, digests, labels = random.Random(seed).random, 0, array("q"), Counter[str]()
 
     def with_priorities() -> Iterator[tuple[float, int, Example]]:
-        for index, example in enumerate(reader):
-            digests.append(_digest(example))
+        nonlocal count
+        for count, example in enumerate(reader, 1):
+            digests.extend(learned(example))
             if example.label is not None:
-                labels.add(example.label)
+                labels[example.label] += 1
             if len(labels) > MAX_CLASSES:
                 raise RequestError(f"There are over {MAX_CLASSES:,} classes: check that data.label names them.")
-            yield draw(), index, example
+            yield draw(), count - 1, example
 
-    return [(index, example) for _, index, example in heapq.nlargest(count, with_priorities())], digests, labels
-
-
-def _digest(example: Example) -> int:
-    return hash(tuple(example.texts()))  # compared only within this process
+    drawn = [(index, example) for _, index, example in heapq.nlargest(size, with_priorities())]
+    return drawn, count, digests, labels
 
 
 def _shortened(example: Example) -> Example:

@@ -115,7 +115,7 @@ def _check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher
     """Pin a model, and see that it suits the data."""
     config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
     files, label = pin_model(preflight, key), f"job.{key}"
-    if shape not in SHAPES[files.family]:
+    if shape not in SHAPES[files.family] and not data.is_guess:
         raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
     if shape == "messages" and not files.has_chat_template and not is_teacher:
         raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")

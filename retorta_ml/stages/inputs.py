@@ -3,15 +3,25 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.api import Data, Job, JobError, JobSettings, Preflight, RequestError, setting, suggest
 from retorta_ml.data.columns import Columns
+from retorta_ml.data.coming import as_predictions, unknown_examples
 from retorta_ml.data.examples import Example
+from retorta_ml.data.formats import SUFFIXES
 from retorta_ml.data.limits import SAMPLE_ROWS
-from retorta_ml.data.reading import describe_lists, describe_skipped, open_readers
+from retorta_ml.data.reading import (
+    Reader,
+    check_alike,
+    check_has_training,
+    describe_lists,
+    describe_skipped,
+    open_reader,
+    open_readers,
+)
 from retorta_ml.models.locate import ModelFiles, locate
 
 if TYPE_CHECKING:
@@ -46,11 +56,15 @@ class Teaching:
 class DataSample:
     columns: Columns
     examples: list[Example] = dataclasses.field(repr=False)  # for `once`, the fingerprints stand for them
-    """The first of the training split."""
+    """The first of the training split, or of the one source."""
     fingerprints: dict[str, str]
     hub_addresses: dict[str, Any]
     """By split, with the commit that was read, so that the job reads the same."""
     notes: list[str]
+    is_coming: bool = False
+    """A run has yet to write them, so the answers are stand-ins."""
+    is_guess: bool = False
+    """Not even their prompts or their shape are known."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,38 +89,93 @@ def check_data(preflight: Preflight) -> DataSample:
             "data.unlabeled has no answers to learn from: have a model write them with job=generate, "
             "and train on those with data.train=run:NAME."
         )
-    sample = preflight.once(_read_sample, preflight.config.data)
-    preflight.inputs |= sample.fingerprints
-    preflight.notes += sample.notes
-    preflight.config.data = dataclasses.replace(preflight.config.data, **sample.hub_addresses)
-    preflight.found["data"] = sample
+    sample = preflight.found["data"] = _pinned(preflight, _sample_training(preflight, preflight.config.data))
     return sample
 
 
-def _read_sample(data: Data) -> DataSample:
-    readers, first_rows, fingerprints, notes = open_readers(data), {}, {}, []
-    addresses: dict[str, Any] = {}
-    for name, reader in readers.items():
-        fingerprints[f"data.{name}"] = reader.fingerprint(quick=True)
-        first_rows[name] = list(itertools.islice(reader, SAMPLE_ROWS))
-        source = getattr(data, name) or "the built-in sample"
-        if getattr(data, name) and not Path(source).is_absolute():
-            from retorta_ml.data.hub import pinned_address  # its library is slow to import
+def check_source(preflight: Preflight, key: str) -> DataSample:
+    """As `check_data`, for a job that reads only data.unlabeled or data.test, which must be set."""
+    sample = preflight.found[key] = _pinned(preflight, _sample_source(preflight, preflight.config.data, key))
+    return sample
 
-            addresses[name] = pinned_address(source, reader.files)
-        count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
-        notes.append(f"Reading {source}{count}: {reader.describe()}{describe_skipped(reader)}")
+
+def _pinned(preflight: Preflight, sample: DataSample) -> DataSample:
+    preflight.inputs |= sample.fingerprints
+    preflight.notes += sample.notes
+    preflight.config.data = dataclasses.replace(preflight.config.data, **sample.hub_addresses)
+    return sample
+
+
+def _sample_training(preflight: Preflight, data: Data) -> DataSample:
+    names = [name for name in ("train", "valid", "test") if getattr(data, name)]
+    if not any(getattr(data, name) in preflight.unfinished for name in names):
+        return preflight.once(_read_training, data)
+    check_has_training(data)
+    samples = {name: _sample_source(preflight, data, f"data.{name}") for name in names}
+    for name, sample in samples.items():
+        if not (sample.is_guess or samples["train"].is_guess):
+            check_alike(name, sample.columns, samples["train"].columns)
+    return _joined(list(samples.values()))
+
+
+def _read_training(data: Data) -> DataSample:
+    readers = open_readers(data)
+    samples = {name: _sample_of(reader, data, name) for name, reader in readers.items()}
+    first_rows = samples["train"].examples
     if readers["train"].learns_lists():
-        notes.append(describe_lists(readers["train"]))
-    if len(first_rows["train"]) < 2 and "valid" not in readers:
+        samples["train"].notes.append(describe_lists(readers["train"]))
+    if len(first_rows) < 2 and "valid" not in readers:
         raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
-    if len(first_rows["train"]) < SAMPLE_ROWS:  # so all of its classes were seen
-        classes = {example.label for example in first_rows["train"]}
-        for name, examples in first_rows.items():
-            check_labels(examples, classes, f"data.{name}", "data.train")
+    if len(first_rows) < SAMPLE_ROWS:  # so all of its classes were seen
+        classes = {example.label for example in first_rows}
+        for name, sample in samples.items():
+            check_labels(sample.examples, classes, f"data.{name}", "data.train")
         if classes != {None} and len(classes) < 2:
             raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
-    return DataSample(readers["train"].columns, first_rows["train"], fingerprints, addresses, notes)
+    return _joined(list(samples.values()))
+
+
+def _joined(samples: list[DataSample]) -> DataSample:
+    """The first, with the pins and notes of all."""
+    return dataclasses.replace(
+        samples[0],
+        fingerprints={key: value for sample in samples for key, value in sample.fingerprints.items()},
+        hub_addresses={key: value for sample in samples for key, value in sample.hub_addresses.items()},
+        notes=[note for sample in samples for note in sample.notes],
+    )
+
+
+def _sample_source(preflight: Preflight, data: Data, key: str) -> DataSample:
+    """A result that is yet to come is known by the prompts and the model of the run that will write it."""
+    if not (parent := preflight.unfinished.get(getattr(data, key.removeprefix("data.")))):
+        return preflight.once(_read_source, data, key)
+    if parent.job["name"] != "generate":
+        note = f"{key} is yet to come from {parent.name}: only the job can check it, and it is planned at its longest."
+        return DataSample(*unknown_examples(data.max_length), {}, {}, [note], is_coming=True, is_guess=True)
+    asked = _sample_source(preflight, parent.data, "data.unlabeled")
+    columns, examples = asked.columns, asked.examples
+    if key != "data.unlabeled":
+        model = _locate(preflight, parent.job["model"], f"{parent.name}'s model", download=False)
+        columns, examples = as_predictions(examples, model.labels, parent.generate.max_new_tokens)
+    note = f"{key} is yet to come from {parent.name}: it is checked by that run's prompts, and again in the job."
+    return DataSample(columns, examples, {}, {}, [note], is_coming=True, is_guess=asked.is_guess)
+
+
+def _read_source(data: Data, key: str) -> DataSample:
+    name = key.removeprefix("data.")
+    return _sample_of(open_reader(getattr(data, name), data, key), data, name)
+
+
+def _sample_of(reader: Reader, data: Data, name: str) -> DataSample:
+    fingerprint, examples = reader.fingerprint(quick=True), list(itertools.islice(reader, SAMPLE_ROWS))
+    source, addresses = getattr(data, name), {}
+    if source and not Path(source).is_absolute():
+        from retorta_ml.data.hub import pinned_address  # its library is slow to import
+
+        addresses[name] = pinned_address(source, reader.files)
+    count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
+    note = f"Reading {source or 'the built-in sample'}{count}: {reader.describe()}{describe_skipped(reader)}"
+    return DataSample(reader.columns, examples, {f"data.{name}": fingerprint}, addresses, [note])
 
 
 def sample_data(preflight: Preflight) -> DataSample:
@@ -129,7 +198,10 @@ def find_model(preflight: Preflight, key: str) -> ModelFiles:
 
 def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> ModelFiles:
     """A result that is yet to come is known by the model that its run starts from."""
-    if not (parent := preflight.unfinished.get(name)):
+    parent = preflight.unfinished.get(name)
+    if Path(name).suffix in SUFFIXES and (parent or Path(name).is_file()):
+        raise RequestError(f"{label}={name} is data, not a model: give it to a key such as data.train.")
+    if not parent:
         return preflight.once(locate, name, label, download=download)
     layers = parent.job.get("student_layers")
     if not (start := parent.job.get("teacher" if layers else "student") or parent.job.get("model")):
@@ -141,9 +213,10 @@ def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> M
     if base.family == "classifier" and parent.job["name"] not in ("refit", "export"):
         examples = []
         with contextlib.suppress(RequestError):  # a job of the user's may read its data in its own way
-            examples = preflight.once(_read_sample, parent.data).examples
-        if len(examples) >= SAMPLE_ROWS:  # it may have more classes than were seen; the job will tell
-            examples = examples + sample_data(preflight).examples
+            examples = (sample := _sample_training(preflight, parent.data)).examples
+            if len(examples) >= SAMPLE_ROWS or sample.is_coming:  # it may have more classes; the job will tell
+                own = (found for found in preflight.found.values() if isinstance(found, DataSample))
+                examples = examples + [example for found in own for example in found.examples]
         labels = sorted({example.label for example in examples if example.label is not None} | set(labels or ()))
     is_adapter = bool(parent.train.lora_rank) and parent.job["name"] != "refit"
     return _ComingModel(
@@ -191,22 +264,52 @@ def read_data(job: Job) -> "Splits":
     from retorta_ml.data.splits import survey  # with NumPy, which submission does without
 
     splits = survey(job.config, sample_size=job.config.refit.corpus_cap)
-    before = job.recall("data") or splits.hashes
-    if changed := [key for key, digest in splits.hashes.items() if before[key] != digest]:
-        raise JobError(
-            f"The content of {changed[0]} changed after this run began: put the old file back to continue, "
-            "or repeat the command to start a new run on the new one."
-        )
-    if not job.recall("data"):
-        for name, reader in open_readers(job.config.data).items():
-            if (now := reader.fingerprint(quick=True)) != pin_of(job, f"data.{name}"):
-                job.repin(f"data.{name}", now)
-                splits.warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
-    job.remember("data", splits.hashes)
+    splits.warnings.extend(_hold_to(job, splits.hashes, lambda: open_readers(job.config.data)))
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:
         job.warn(warning)
     return splits
+
+
+def read_source(job: Job, key: str) -> Reader:
+    """What `check_source` pinned. Iterate it for the examples; the content is the same in every attempt."""
+    name = key.removeprefix("data.")
+    reader = open_reader(getattr(job.config.data, name), job.config.data, key)
+    for warning in _hold_to(job, {key: reader.fingerprint(quick=False)}, lambda: {name: reader}):
+        job.warn(warning)
+    return reader
+
+
+def _hold_to(job: Job, hashes: dict[str, str], readers: Callable[[], dict[str, Reader]]) -> list[str]:
+    """Keep the run to the content that its first attempt read. Return warnings."""
+    before, warnings = job.recall("data") or {}, []
+    if changed := [key for key, digest in hashes.items() if before.get(key, digest) != digest]:
+        raise JobError(
+            f"The content of {changed[0]} changed after this run began: put the old file back to continue, "
+            "or repeat the command to start a new run on the new one."
+        )
+    for name, reader in readers().items() if hashes.keys() - before.keys() else ():
+        pin = pin_of(job, f"data.{name}")  # that of a run's result names the run, whatever it wrote
+        if not pin.startswith("run:") and (now := reader.fingerprint(quick=True)) != pin:
+            job.repin(f"data.{name}", now)
+            warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
+    job.remember("data", before | hashes)
+    return warnings
+
+
+def seen_by_model(job: Job, key: str, examples: Iterable[Example]) -> int | None:
+    """How many of the examples ask what the model of `job.KEY` was trained on, by its run or those it came from.
+
+    None if no run made it, or if none were found but some of that data has gone or changed.
+    """
+    from retorta_ml.data.overlap import count_seen_in_training  # with NumPy, which submission does without
+    from retorta_ml.stages.lineage import Lineage, run_holding
+
+    folder = Path(getattr(job.settings, key))
+    if not (folder.is_absolute() and (run := run_holding(folder))):
+        return None
+    seen = count_seen_in_training(examples, lineage := Lineage(run))
+    return seen if seen or lineage.is_whole else None
 
 
 def pin_of(job: Job, key: str) -> str:

@@ -129,8 +129,8 @@ def _with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> li
 
 def pin_data_files(preflight: Preflight) -> None:
     """Other files that a command names may be its outputs, so only `data.` keys count in the run's identity."""
-    for name in ("train", "valid", "test"):
-        if source := getattr(preflight.config.data, name):
+    for name in ("train", "valid", "test", "unlabeled"):
+        if (source := getattr(preflight.config.data, name)) and source not in preflight.unfinished:
             if not Path(source).exists():
                 raise MissingInput(f"data.{name}={source} does not exist: name a file or a folder.")
             preflight.inputs[f"data.{name}"] = preflight.once(_fingerprint, Path(source))
