@@ -34,6 +34,8 @@ class Settings(ml.TrainingSettings):
 
 def check(preflight: Preflight) -> None:
     ml.check_training(preflight, "student", preflight.settings.teaching())
+    if preflight.config.train.class_weights and preflight.settings.alpha == 1:
+        preflight.notes.append("train.class_weights does nothing: job.alpha=1 leaves the labels no share of the loss.")
 
 
 def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:

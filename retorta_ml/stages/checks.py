@@ -5,6 +5,7 @@ from retorta_ml.data.examples import SHAPES, Example
 from retorta_ml.memory.estimate import Method
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import knows_every_token
+from retorta_ml.stages.class_weights import check_class_weights
 from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, pin_model
 from retorta_ml.stages.program.command import pin_data_files
 
@@ -33,6 +34,7 @@ def check_training(preflight: Preflight, key: str | None = None, teaching: Teach
     is_quantized = train.quantize != "none" or bool(teaching and teaching.quantize != "none")
     preflight.packages += PACKAGES + ["bitsandbytes"] * (needs_8bit_state or is_quantized)
     data = check_data(preflight)
+    check_class_weights(preflight, data)
     if teaching:
         return _check_distillation(preflight, key, teaching, data)
     return _check_trainable(config, _check_model(preflight, key, data))
@@ -78,7 +80,8 @@ def _check_ranks(config: Config) -> None:
 
 def check_plain_settings(train: Train) -> None:
     asked = {"lora_rank": train.lora_rank, "dropout": train.dropout is not None, "parallel": train.parallel == "fsdp"}
-    for name, is_asked in (asked | {"gradient_checkpointing": train.gradient_checkpointing}).items():
+    more = {"gradient_checkpointing": train.gradient_checkpointing, "class_weights": train.class_weights}
+    for name, is_asked in (asked | more).items():
         if is_asked:
             raise RequestError(
                 f"train.{name}={getattr(train, name)} is for transformers, and this job has none: drop it."

@@ -20,10 +20,12 @@ from retorta_ml.models.loading import UNTRAINED_FROM, Model
 from retorta_ml.models.sharding import sharding_tables
 from retorta_ml.stages.allocation import allocation_of, note_training
 from retorta_ml.stages.checks import check_plain_settings
+from retorta_ml.stages.class_weights import weigh_classes
 from retorta_ml.stages.inputs import pin_of, pinned_model
 from retorta_ml.stages.models import load_frozen, settle_precision
 from retorta_ml.stages.reporting import Preliminary, describe_figures, show_samples
 from retorta_ml.stages.task_checks import check_task, try_loss
+from retorta_ml.stages.trainer_files import write_trainer_files
 from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.supervised import Supervised, TokenTask
 from retorta_ml.tasks.task import Task
@@ -58,6 +60,8 @@ def train(job: Job, task: Task[Any], *, name: str = "", epochs: int | None = Non
     else:
         _run_loop(job, name, _prepare_module(job, task), config, reporter)
     reporter.report(parameters=task.network.size())
+    if not name:
+        write_trainer_files(job)
 
 
 def refit_vocabulary(job: Job, splits: Splits, key: str = "model") -> Model:
@@ -77,6 +81,7 @@ def _prepare_transformer(job: Job, task: TokenTask, config: Config, reporter: Re
     """Tune the memory, refit the vocabulary, tokenise the data, and run any teacher once."""
     allocation = allocation_of(job)
     try_loss(task, config)
+    weigh_classes(task, config, reporter)
     new_tokens = 0 if config.refit.mode == "never" else config.refit.new_tokens
     needs = Needs(_longest_example(task, config), new_tokens, task.loss_bytes, job.shrinks)
     limit, can_shrink = tune_memory(task.model, config.train, needs, allocation, reporter)

@@ -15,12 +15,13 @@ from retorta_ml.data.splits import Splits
 from retorta_ml.data.tokenizing import Encoded, Encoder
 from retorta_ml.generation import answer
 from retorta_ml.models.batch import Batch
-from retorta_ml.models.head import ChunkedLoss, Head
+from retorta_ml.models.head import ChunkedLoss, Head, label_loss
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
 from retorta_ml.tasks import LOSS_BYTES
 from retorta_ml.tasks.divergences import DistillationLoss, kl
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.teacher import Alignment, Teacher, TeacherInput
+from retorta_ml.tasks.weighting import weighted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +59,11 @@ class Distillation(TokenTask):
         read = self.teacher.view(Encoded(np.array(prompt, np.int32), np.zeros(len(prompt), np.int32))).inputs.tolist()
         teachers = answer(self.teacher.network, read, new_tokens, self.model)
         return super().answers(prompt, new_tokens) | {"teacher_answer": teachers}
+
+    def weigh_classes(self, weights: Sequence[float]) -> None:
+        """In the labels' share of the loss."""
+        of_labels = weighted(label_loss, weights, self.network.device)
+        self.divergence = dataclasses.replace(self.divergence, of_labels=of_labels)
 
     def before_refit(self, reporter: Reporter) -> None:
         """Give the student the tokens that an earlier refit has added to the teacher."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from launcher.api import JobError, suggest
-from retorta_ml.models.head import label_loss
+from retorta_ml.models.head import Loss, label_loss
 from retorta_ml.tasks import LOSS_BYTES
 
 
@@ -20,6 +20,7 @@ class DistillationLoss:
     """How many outputs both models have. Beyond the tokenizer's size, each pads in its own way."""
     first_parts: Tensor | None = None
     """For each token that the student grew, the teacher's token that it begins with."""
+    of_labels: Loss = label_loss
 
     def __post_init__(self) -> None:
         if self.name not in LOSS_BYTES:
@@ -38,7 +39,7 @@ class DistillationLoss:
 
     def mixed(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
         imitation = self.alpha * self._imitation(logits, teacher_logits)
-        return imitation if self.alpha == 1 else imitation + (1 - self.alpha) * label_loss(logits, targets)
+        return imitation if self.alpha == 1 else imitation + (1 - self.alpha) * self.of_labels(logits, targets)
 
     def _imitation(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
         if self.name == "mse":

@@ -20,6 +20,7 @@ from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
 from retorta_ml.models.loading import Model
 from retorta_ml.models.network import Network
 from retorta_ml.tasks.task import Task, add_up
+from retorta_ml.tasks.weighting import weighted
 
 
 class TokenTask(Task[Encoded]):
@@ -64,6 +65,10 @@ class TokenTask(Task[Encoded]):
     def answers(self, prompt: list[int], new_tokens: int) -> dict[str, str | None]:
         """For the samples at the end of a run."""
         return {"answer": answer(self.network, prompt, new_tokens, self.model)}
+
+    def weigh_classes(self, weights: Sequence[float]) -> None:
+        """Multiply each example's training loss by the weight of its class. The figures stay unweighted."""
+        raise JobError(f"{type(self).__name__} has a loss of its own, which cannot take train.class_weights: drop it.")
 
     def before_refit(self, reporter: Reporter) -> None:
         """The memory has been tuned, and the tokenizer is still as it was loaded."""
@@ -113,7 +118,12 @@ class Supervised(TokenTask):
 
     def __init__(self, model: Model, splits: Splits, loss: Loss = label_loss) -> None:
         super().__init__(model, splits)
-        self.loss_of_logits = loss
+        self.loss_of_logits = self._unweighted_loss = loss
+
+    def weigh_classes(self, weights: Sequence[float]) -> None:
+        if type(self).loss is not Supervised.loss:
+            super().weigh_classes(weights)
+        self.loss_of_logits = weighted(self._unweighted_loss, weights, self.network.device)
 
     def collate(self, examples: Sequence[Encoded]) -> Batch:
         return self.network.collate(examples)
