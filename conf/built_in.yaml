@@ -4,4 +4,4 @@
 default_job: finetune
 
 # `doctor` and `env check` look for these. Every run records their versions, with those that its job declares.
-packages: [torch, transformers, tokenizers, peft, bitsandbytes, safetensors, numpy, pyarrow, openpyxl, chardet, ijson]
+packages: [torch, transformers, tokenizers, peft, bitsandbytes, safetensors, numpy, pyarrow, openpyxl, chardet, ijson, sacrebleu]

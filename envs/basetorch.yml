@@ -25,6 +25,7 @@ dependencies:
       - pyarrow>=20
       - pyyaml>=6
       - rich>=13.7
+      - sacrebleu>=2.6,<2.7
       - safetensors>=0.6
       - submitit==1.5.4
       - tensorboardX>=2.6

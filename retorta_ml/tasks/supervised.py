@@ -13,7 +13,7 @@ from retorta_ml.data.splits import Splits
 from retorta_ml.data.token_cache import Tokens, tokenize
 from retorta_ml.data.tokenizing import Encoded, Encoder
 from retorta_ml.distributed import ranks
-from retorta_ml.evaluation import classification_figures, count_by_class, language_figures
+from retorta_ml.evaluation.sums import classification_figures, count_by_class, language_figures
 from retorta_ml.generation import answer
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
