@@ -17,6 +17,7 @@ from retorta_ml.data.examples import Example, Family, Message
 
 IGNORED = -100
 PROMPT_END = "\n"
+_ANY_ANSWER = "Answer"
 _TOKENS_TO_TURN_END = 3  # some templates put a space or a line break before the token that ends a turn
 
 Span = tuple[int, int]
@@ -84,27 +85,26 @@ class Encoder:
             encodings = self._backend.encode_batch(texts, add_special_tokens=not self._is_chat(examples[0]))
             return list(map(self._mark_answers, encodings, texts, spans))
         if self.family == "seq2seq":
-            sources, answers = (self._ids(list(side)) for side in zip(*map(_as_pair, examples), strict=True))
+            sources, answers = (self._ids(list(side)) for side in zip(*map(as_pair, examples), strict=True))
             return list(map(self._pair, sources, map(self._with_eos, answers)))
         sources = self._ids([example.text or "" for example in examples])
         return [self._pair(ids, [self._class_of(e)]) for ids, e in zip(sources, examples, strict=True)]
 
-    def encode_prompt(self, example: Example) -> tuple[list[int], str, str]:
-        """The tokens from which a trained model should write the last answer, their text, and that answer."""
+    def encode_prompt(self, example: Example) -> tuple[list[int], bool]:
+        """The tokens that precede the last answer in training, and whether they were cut. Plain text is continued."""
         if self.family != "causal":
-            pair = _as_pair(example) if self.family == "seq2seq" else (example.text or "", example.label or "")
-            return self.encode([example])[0].inputs.tolist(), *pair
-        text, spans = self._render(example)
-        start, end = spans[-1]
+            encoded = self._pair(self._ids([example.question()])[0], [])
+            return encoded.inputs.tolist(), encoded.truncated
         if example.text is not None:
-            start = max(text.find(" ", min(len(text) // 2, 200)), 1)
-        ids = self._backend.encode(text[:start], add_special_tokens=not self._is_chat(example)).ids
-        asked = example.messages[-2]["content"] if example.messages else example.prompt or text[:start]
-        return (
-            ids[:-1] if ids[-1] == self._eos and not self._is_chat(example) else ids,
-            asked,
-            text[start:end],
-        )
+            ids = self._backend.encode(example.text).ids
+            return ids[: len(ids) - self._suffix_length], False
+        # An answer's first token may take in the prompt's last space, so some answer must follow: not the true one.
+        answered = Example(example.prompt, _ANY_ANSWER)
+        if example.messages:
+            answered = Example(messages=[*example.conversation()[0], Message(role="assistant", content=_ANY_ANSWER)])
+        text, spans = self._render(answered)
+        encoding = self._backend.encode(text, add_special_tokens=not self._is_chat(example))
+        return encoding.ids[: _first_token_from(encoding, spans[-1][0])], False
 
     def end_of_turn(self) -> int | None:
         """The last token that a causal model learns of an answer."""
@@ -205,7 +205,7 @@ def _first_token_from(encoding: Encoding, position: int) -> int:
     return next((token for token, (_, end) in enumerate(encoding.offsets) if end > position), len(encoding))
 
 
-def _as_pair(example: Example) -> tuple[str, str]:
+def as_pair(example: Example) -> tuple[str, str]:
     """From plain text, an encoder-decoder learns to write the second half given the first."""
     if example.text is None:
         return example.prompt or "", example.response or ""

@@ -15,7 +15,7 @@ from launcher.api import JobError
 from retorta_ml.context import Reporter
 from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.export.origin import Origin
-from retorta_ml.generation import stop_at_end_of_turn
+from retorta_ml.generation.answering import stop_at_end_of_turn
 from retorta_ml.models.loading import Model
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.precision import DTYPES

@@ -148,10 +148,12 @@ class Network(Trainable):
         return Encoded(tokens[:-1], np.zeros(1, np.int32) if self.family == "classifier" else tokens[1:])
 
     @contextmanager
-    def unpacked(self) -> Iterator[None]:
-        """The model as transformers made it, for `generate`."""
+    def unpacked(self, *, sdpa: str = "sdpa") -> Iterator[None]:
+        """The model as transformers made it, to generate or be saved. `sdpa` names a stand-in for that attention."""
         packs = self.packs
         self._set_packing(False)
+        if self._own_attention == "sdpa":
+            self._set_attention(sdpa)
         try:
             yield
         finally:
@@ -163,11 +165,14 @@ class Network(Trainable):
         return logits
 
     def _set_packing(self, packs: bool) -> None:
-        if packs != self.packs:
-            self.packs = packs
+        self.packs = packs
+        self._set_attention(PACKED_ATTENTION if packs else self._own_attention)
+
+    def _set_attention(self, name: str) -> None:
+        if name != self.module.config._attn_implementation:
             for module in self.module.modules():  # T5's two stacks each have a copy of the config
                 if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-                    config._attn_implementation = PACKED_ATTENTION if packs else self._own_attention  # type: ignore[union-attr]
+                    config._attn_implementation = name  # type: ignore[union-attr]
 
     @torch.no_grad()
     def _try_packing(self) -> None:

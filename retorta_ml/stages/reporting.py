@@ -5,6 +5,9 @@ from typing import Any
 
 from launcher.api import Config, Job
 from retorta_ml.context import Reporter
+from retorta_ml.data.examples import Example, Family
+from retorta_ml.data.tokenizing import as_pair
+from retorta_ml.generation.choosing import Decoding
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.task import Task
 
@@ -51,14 +54,27 @@ def describe_figures(job: Job, task: Task[Any]) -> None:
 
 def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:
     """A loss does not show what a model says: the first validation examples, as it and any teacher answer them."""
-    encoder, new_tokens = task.encoder, _DEBUG_NEW_TOKENS if config.debug else _NEW_TOKENS
+    encoder, decoding = task.encoder, Decoding(_DEBUG_NEW_TOKENS if config.debug else _NEW_TOKENS)
     try:
         usable = (example for example in task.splits.valid if encoder.encode([example])[0].target_count)
-        for example in itertools.islice(usable, config.train.samples):
-            ids, prompt, expected = encoder.encode_prompt(example)
-            answers = task.answers(ids, new_tokens)
-            if answers["answer"] is not None:
-                shown = f"{prompt[-100:]!r} -> {answers['answer']!r}"
-                reporter.event("sample", shown, prompt=prompt, expected=expected, **answers)
+        asked = [_as_question(example, encoder.family) for example in itertools.islice(usable, config.train.samples)]
+        answers = task.answers([question for question, _ in asked], decoding) if asked else {}
+        for index, (question, expected) in enumerate(asked):
+            prompt, said = question.question(), {who: texts[index] for who, texts in answers.items()}
+            if said["answer"] is not None:
+                reporter.event(
+                    "sample", f"{prompt[-100:]!r} -> {said['answer']!r}", prompt=prompt, expected=expected, **said
+                )
     except Exception as error:  # a trained model is not to be lost over its illustrations
         reporter.warn(f"No sample answers could be generated: {error!r}")
+
+
+def _as_question(example: Example, family: Family) -> tuple[Example, str]:
+    """With its expected answer. Of plain text, a model is given the beginning."""
+    if example.text is None or example.label is not None:
+        return example, "".join(example.references()[:1])
+    if family == "seq2seq":
+        beginning, rest = as_pair(example)
+        return Example(text=beginning), rest
+    cut = max(example.text.find(" ", min(len(example.text) // 2, 200)), 1)
+    return Example(text=example.text[:cut]), example.text[cut:]

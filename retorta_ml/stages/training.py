@@ -12,7 +12,7 @@ from retorta_ml.context import Reporter
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.distributed import ranks
-from retorta_ml.generation import stop_at_end_of_turn
+from retorta_ml.generation.answering import stop_at_end_of_turn
 from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.memory.tuning import Needs, tune_memory

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from retorta_ml.context import Reporter
+from retorta_ml.data.examples import Example
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.tokenizing import Encoded, Encoder
-from retorta_ml.generation import answer
+from retorta_ml.generation.answering import Answerer
+from retorta_ml.generation.choosing import Decoding
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Head, label_loss
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
@@ -55,10 +57,14 @@ class Distillation(TokenTask):
         self._parts: list[list[int]] = []
         self.note_growth(_spell_further_tokens(teacher.tokenizer, student.tokenizer))  # from an earlier run's refit
 
-    def answers(self, prompt: list[int], new_tokens: int) -> dict[str, str | None]:
-        read = self.teacher.view(Encoded(np.array(prompt, np.int32), np.zeros(len(prompt), np.int32))).inputs.tolist()
-        teachers = answer(self.teacher.network, read, new_tokens, self.model)
-        return super().answers(prompt, new_tokens) | {"teacher_answer": teachers}
+    def answers(self, examples: Sequence[Example], decoding: Decoding) -> dict[str, list[str | None]]:
+        """The teacher reads the student's prompts, as it did in training."""
+        speaker = dataclasses.replace(self.model, files=self.teacher_model.files, network=self.teacher.network)
+        answerer, prompts = Answerer(speaker, self.encoder.max_length, decoding), []
+        for row, example in enumerate(examples):
+            tokens = np.array(self.encoder.encode_prompt(example)[0], np.int32)
+            prompts.append(answerer.prompt_of_tokens(row, self.teacher.view(Encoded(tokens, tokens)).inputs.tolist()))
+        return super().answers(examples, decoding) | {"teacher_answer": answerer.texts(prompts)}
 
     def weigh_classes(self, weights: Sequence[float]) -> None:
         """In the labels' share of the loss."""

@@ -9,12 +9,14 @@ from torch import Tensor
 
 from launcher.api import JobError
 from retorta_ml.context import Reporter
+from retorta_ml.data.examples import Example
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.token_cache import Tokens, tokenize
 from retorta_ml.data.tokenizing import Encoded, Encoder
 from retorta_ml.distributed import ranks
 from retorta_ml.evaluation.sums import classification_figures, count_by_class, language_figures
-from retorta_ml.generation import answer
+from retorta_ml.generation.answering import Answerer
+from retorta_ml.generation.choosing import Decoding
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
 from retorta_ml.models.loading import Model
@@ -62,9 +64,10 @@ class TokenTask(Task[Encoded]):
             self.splits = self.splits.without_training_examples(data["train"].dropped)
         self.data = data
 
-    def answers(self, prompt: list[int], new_tokens: int) -> dict[str, str | None]:
-        """For the samples at the end of a run."""
-        return {"answer": answer(self.network, prompt, new_tokens, self.model)}
+    def answers(self, examples: Sequence[Example], decoding: Decoding) -> dict[str, list[str | None]]:
+        """For the samples at the end of a run, by who answers."""
+        answerer = Answerer(self.model, self.encoder.max_length, decoding)
+        return {"answer": answerer.texts([answerer.prompt(row, example) for row, example in enumerate(examples)])}
 
     def weigh_classes(self, weights: Sequence[float]) -> None:
         """Multiply each example's training loss by the weight of its class. The figures stay unweighted."""
