@@ -14,6 +14,7 @@ dependencies:
       - hydra-core>=1.3.8,<1.4
       - ijson>=3.4
       - jinja2>=3.1
+      - matplotlib>=3.10
       - numpy>=2
       - nvidia-ml-py>=12.535
       - omegaconf>=2.3,<2.4

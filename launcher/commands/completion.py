@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.commands.arguments import split_words
 from launcher.commands.parser import VERBS, make_parser
-from launcher.config.fields import rules_of, settings_in
+from launcher.config.fields import flatten, rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.config.sources import GROUP_DEFAULTS, default_job, options_of
 from launcher.environments import ACTIONS
@@ -107,7 +107,7 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
     if verb or begun.startswith("-") or (words and words[-1].startswith("-")):
         actions = [action for action in make_parser(verb).arguments if action.help != argparse.SUPPRESS]
         if taking := next((a for a in actions if words and words[-1] in a.option_strings and a.nargs != 0), None):
-            yield from taking.choices or (_figures(words[:-1]) if words[-1] == "--by" else ())
+            yield from taking.choices or _flag_values(words[-1], words[:-1], begun)
             return
         if begun.startswith("-"):
             yield from (flag for action in actions for flag in action.option_strings)
@@ -117,6 +117,8 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
     if words == ["env"] and "=" not in begun and not begun.startswith("+"):
         yield from ACTIONS
         return
+    if verb == "chat":
+        yield from _names(words, with_sweeps=False)
     if verb in _WITH_RUNS:
         yield from _names(words)
         if begun:
@@ -140,9 +142,13 @@ def _names(words: list[str], *, with_sweeps: bool = True) -> list[str]:
     return [*(run.name for run in list_runs(runs_dir)), *(sweep.name for sweep in sweeps)]
 
 
-def _figures(words: list[str]) -> list[str]:
-    runs = list_runs(split_words(words)[0])
-    return [name for run in runs for name in run.metrics()]
+def _flag_values(flag: str, words: list[str], begun: str) -> Iterator[str]:
+    chosen = "" if flag == "--by" else begun[: begun.rfind(",") + 1]
+    for run in list_runs(split_words(words)[0]):
+        if flag in ("--by", "--columns"):
+            yield from (chosen + name for name in run.metrics())
+        if flag in ("--over", "--columns"):
+            yield from (chosen + key for key, _ in flatten(run.stored_config()) if not key.startswith("cluster."))
 
 
 def _settings(begun: str, groups: list[str], words: list[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from launcher.config.compose import compose
 from launcher.config.overrides import format_setting
 from launcher.errors import RequestError
 from launcher.results.comparison import compare
-from launcher.results.history import History, format_figure, read_histories
+from launcher.results.history import History, read_histories
 from launcher.runs.folder import find_runs
 
 EXAMPLES = """\
@@ -58,17 +58,17 @@ def _best_of(histories: list[History], by: str | None) -> History:
             "wait for them, or name one run."
         )
     comparison = compare(histories, by)
-    best = comparison.rows[0]
-    if not (best.rank and comparison.by):
+    best, figure = comparison.rows[0], comparison.by
+    if not (best.rank and figure):
         raise RequestError("None of these runs has completed with a figure to rank it by: name one run.")
-    if not comparison.better:
-        name = comparison.by
+    if not figure.better:
+        name = figure.name
         raise RequestError(f"Is a high {name} good, or a low one? Say so with --by {name}:max or --by {name}:min.")
     ranked = sum(bool(row.rank) for row in comparison.rows)
-    print(f"{best.name} is the best of {ranked}, with {comparison.by} {format_figure(best.figures[comparison.by])}.")
-    for note in comparison.notes()[1:]:
+    print(f"{best.name} is the best of {ranked}, with {figure.name} {figure.format(best.figures[figure.name])}.")
+    for note in (*comparison.verdicts()[:1], *(caveat.text for caveat in comparison.caveats())):
         print(note)
-    return next(history for history in histories if str(history.run.path) == best.path)
+    return best.history
 
 
 def _inherited(source: History, settings: list[str]) -> list[str]:

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher.files import finite_or_null
-from launcher.results.tables import format_table
+from launcher.results.caveats import warnings_of
+from launcher.results.history import History
+from launcher.results.summary import describe_answers, describe_metrics
+from launcher.results.tables import format_table, printable
 from launcher.runs.folder import RunFolder, Sweep
 from launcher.runs.follow import wait_for, watch
 from launcher.runs.status import Status, read_status, read_statuses
@@ -32,30 +35,25 @@ def command_for(verb: str, run_path: Path) -> str:
 
 def print_result(status: Status) -> None:
     run = RunFolder(Path(status.path))
+    history = History(run, status)
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
     rows["expected"] = status.expected_start and f"to start at {status.expected_start.replace('T', ' ')}"
-    if status.total_steps:
+    if status.total_steps and (status.is_live or not history.only_answers):
         rows["step"] = f"{status.step} of {status.total_steps}"
-    rows |= _describe_metrics(status.metrics)
+    rows |= describe_metrics(history)
+    rows["answers"] = describe_answers(history)
     rows["log"] = str(run.log_file)
     if status.is_live:
         rows["follow"] = command_for("logs -f", run.path)
     elif status.state != "completed" and not run.config().debug:
         rows["continue"] = command_for("resume", run.path)
-    elif (result := run.result()).exists():
+    elif (result := run.result()).exists() and result != history.predictions:
         rows[result.name] = str(result)
     shown = {label: text for label, text in rows.items() if text}
     for label, text in shown.items():
         print(f"{label:<{max(map(len, shown))}}  {text}")
-
-
-def _describe_metrics(metrics: dict[str, Any]) -> dict[str, str]:
-    """A figure and its `_before` share a row."""
-    shown = {key: f"{value:.5g}" if isinstance(value, float) else str(value) for key, value in metrics.items()}
-    for key in metrics:
-        if f"{key}_before" in shown:
-            shown[key] = f"{shown.pop(f'{key}_before')} before, {shown[key]} after"
-    return shown
+    for warning in warnings_of(history):
+        print(f"{'warning':<{max(map(len, shown))}}  {printable(warning)}")
 
 
 @contextlib.contextmanager

@@ -7,6 +7,8 @@ import io
 import json
 import re
 import sys
+import tempfile
+import uuid
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -22,6 +24,7 @@ from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
 from launcher.remote.transfer import Uploads, download, send
 from launcher.requests.request import refuse_tokens
+from launcher.results.plot_folder import check_plot_folder, deliver_plots, describe_plots
 from launcher.results.report import check_replaceable
 
 _DESCRIBE_A_RUN = (None, "plan", "script", "data", "fetch")
@@ -147,7 +150,11 @@ def _words_for_result(verb: str, args: argparse.Namespace) -> list[str]:
         return [args.name, *["--force"] * args.force]
     if args.to and not (verb == "report" and Path(args.to).expanduser().is_dir()):
         _check_free(verb, Path(args.to).expanduser())
-    return [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
+    words = [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
+    if verb == "report" and args.plots:
+        check_plot_folder(Path(args.plots).expanduser())
+        words += ["--plots", f".plots-{uuid.uuid4().hex[:12]}"]
+    return words
 
 
 def _collect_result(connection: Connection, cluster: Cluster, verb: str, args: argparse.Namespace, output: str) -> None:
@@ -166,7 +173,22 @@ def _collect_result(connection: Connection, cluster: Cluster, verb: str, args: a
     if verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs):
         connection.run("discard", holder[key])
     holder[key] = str(target)
-    print_json(result) if args.json else print(f"Wrote {target}")
+    said = f"Wrote {target}"
+    if verb == "report" and args.plots:
+        folder = Path(args.plots).expanduser().absolute()
+        plots = _collect_plots(connection, result["plots"], folder)
+        result["plots"], said = list(map(str, plots)), f"{said}\n{describe_plots(plots, folder)}"
+    print_json(result) if args.json else print(said)
+
+
+def _collect_plots(connection: Connection, there: list[str], folder: Path) -> list[Path]:
+    if not there:
+        return []
+    source = str(PurePosixPath(there[0]).parent)
+    with tempfile.TemporaryDirectory() as scratch:
+        download(connection, source, drawn := Path(scratch, "plots"))
+        connection.run("discard", source)
+        return deliver_plots(drawn, folder)
 
 
 def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) -> None:

@@ -5,12 +5,15 @@ import datetime
 import shlex
 import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from launcher.commands.arguments import add_run_arguments, named_or_newest
 from launcher.commands.output import print_json
 from launcher.config.overrides import format_setting
-from launcher.results.history import History, format_figure, read_histories
+from launcher.results.caveats import warnings_of
+from launcher.results.history import History, read_histories
+from launcher.results.summary import class_rows, figure_rows
 from launcher.results.tables import format_table, printable
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
 
@@ -47,6 +50,9 @@ def _as_json(history: History) -> dict[str, Any]:
         "versions": history.versions,
         "inputs": history.inputs,
         "metrics": history.status.metrics,
+        "intervals": history.intervals,
+        "predictions": {split: str(path) for split, path in _predictions(history).items()},
+        "warnings": warnings_of(history),
         "usage": usage and vars(usage) | {"would_do": sufficient_request(history.run, usage)},
     }
 
@@ -60,12 +66,21 @@ def _as_text(history: History) -> str:
         "Config": _config_rows(history),
         "Inputs": history.inputs.items(),
         "Versions": history.versions.items(),
-        "Figures": [(name, format_figure(value)) for name, value in history.figures.items()],
+        "Figures": figure_rows(history),
+        **{f"Classes, on {own.describe_rows()}": class_rows(own) for own in history.evaluations.values()},
+        "Answers": [(name, str(path)) for name, path in _predictions(history).items()],
+        "Warnings": [(warning,) for warning in warnings_of(history)],
         "Resources": usage_rows(history.run).items(),
     }
     return "\n\n".join(
         f"{printable(title)}\n{format_table([['', *row] for row in rows])}" for title, rows in sections.items() if rows
     )
+
+
+def _predictions(history: History) -> dict[str, Path]:
+    """By split. Prompts without answers are of none."""
+    judged = {split: own.predictions for split, own in history.evaluations.items()}
+    return judged or ({"unlabeled": history.predictions} if history.predictions else {})
 
 
 def _config_rows(history: History) -> list[tuple[str]]:

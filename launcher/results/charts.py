@@ -13,6 +13,7 @@ from launcher.results.history import History
 from launcher.results.usage import end_of, format_seconds
 
 Point = tuple[float, float]
+COLOURS = 8
 _MOST_POINTS, _MOST_DOTS = 300, 30
 _UNITS = ((86400, " d"), (3600, " h"), (60, " min"), (1, " s"))
 
@@ -45,6 +46,8 @@ class Chart:
     y: Axis
     marks: list[tuple[float, str]]
     """Steps at which something happened."""
+    data: Sequence[Line]
+    """The lines with all their points."""
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x.at(x):g},{100 - self.y.at(y):.2f}" for x, y in line.points)
@@ -96,7 +99,11 @@ def make_chart(
     xs, ys = zip(*(point for line in drawn for point in line.points), strict=True)
     x = make_axis(min(0, *xs), max(1, *xs), least_step=1, widen=False)
     y = make_axis(min(0, *ys) if from_zero else min(ys), max(ys))
-    return Chart(title, unit, drawn, x, y, [mark for mark in marks if x.low <= mark[0] <= x.high])
+    return Chart(title, unit, drawn, x, y, [mark for mark in marks if x.low <= mark[0] <= x.high], lines)
+
+
+def colour_of(place: int) -> int | None:
+    return place if place < COLOURS else None
 
 
 def thin(points: Sequence[Point], most: int, merge: Callable[[list[float]], float]) -> list[Point]:

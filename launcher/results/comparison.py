@@ -1,154 +1,137 @@
-"""Runs side by side: the settings that differ, the held-out figures, and a ranking."""
+"""Runs side by side: the settings that differ, the held-out figures, a ranking, and how far to trust it."""
 
 import dataclasses
-import json
-import re
-from collections import Counter
+import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from launcher.config.overrides import format_setting
-from launcher.errors import RequestError, suggest
-from launcher.results.history import USUAL_RANKING, History, guess_direction
+from launcher.results import caveats
+from launcher.results.caveats import Caveat, name_runs
+from launcher.results.figures import Figure, Interval
+from launcher.results.history import History
+from launcher.results.ranking import badness, choose_figure, describe_figures, is_held_out, rank
+from launcher.results.settings import differing_settings, telling_settings
+from launcher.results.significance import Difference, paired_test
 
-_DIRECTIONS = {":min": "lower", ":max": "higher"}
-_BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cluster\.(?!name$).*)$")
-_READING_KEYS = ("prompt", "response", "context", "text", "label", "messages", "normalize")
+SIGNIFICANCE_LEVEL = 0.05
+_MOST_VERDICTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    history: History
     rank: int | None
     """None unless the run completed and has the figure."""
-    name: str
-    path: str
-    state: str
     settings: dict[str, Any]
+    telling_settings: dict[str, Any]
     figures: dict[str, float]
     other_data: list[str]
     """The keys by which its held-out examples differ from those of most of the runs."""
 
+    @property
+    def name(self) -> str:
+        return self.history.name
+
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    by: str | None
-    better: str | None
-    """`lower` or `higher`; None if nothing tells, and then the lowest comes first."""
+    by: Figure | None
+    """If nothing tells which way it is better, the lowest comes first."""
     rows: list[Row]
     """The best first."""
+    figures: dict[str, Figure]
+    """Of the rows, the most telling first."""
+
+    @property
+    def histories(self) -> list[History]:
+        return [row.history for row in self.rows]
 
     @property
     def settings(self) -> list[str]:
         return list(dict.fromkeys(key for row in self.rows for key in row.settings))
 
-    @property
-    def figures(self) -> list[str]:
-        names = dict.fromkeys(name for row in self.rows for name in row.figures)
-        return sorted(names, key=lambda name: (name != self.by, name.startswith("test_")))
+    @functools.cached_property
+    def leads(self) -> list[Difference | None]:
+        """For each row, the best run's figure minus its own, on the examples that both answered."""
+        if not self.by:
+            return [None] * len(self.rows)
+        name, best = self.by.name, self.rows[0].history
+        return [
+            paired_test(best.run, row.history.run, name)
+            if (row.rank or 0) > 1 and name in best.intervals and name in row.history.intervals
+            else None
+            for row in self.rows
+        ]
 
-    def notes(self) -> list[str]:
-        direction = "highest" if self.better == "higher" else "lowest"
-        is_ranked = any(row.rank for row in self.rows)
-        notes = [f"Ranked by {self.by}, {direction} first." if is_ranked else "No run has completed with a figure yet."]
-        for keys in dict.fromkeys(tuple(row.other_data) for row in self.rows if row.other_data):
-            names = ", ".join(row.name for row in self.rows if tuple(row.other_data) == keys)
-            fix = ": give all the runs one data.valid" if "seed" in keys else ""
-            notes.append(f"* Evaluated on other data, through {', '.join(keys)}, so not comparable ({names}){fix}.")
-        return notes
+    def describe_ranking(self) -> str:
+        if not (self.by and self.rows[0].rank):
+            return "No run has completed with a figure yet."
+        return f"Ranked by {self.by.name}, {'highest' if self.by.better == 'higher' else 'lowest'} first."
+
+    def verdicts(self) -> list[str]:
+        """Whether the best run's lead over each of the others is more than noise."""
+        tested = [(row.history, lead) for row, lead in zip(self.rows, self.leads, strict=True) if lead]
+        if not self.by:
+            return []
+        in_full = len(tested) if len(tested) <= _MOST_VERDICTS else 1
+        best, rest = self.rows[0].history, tested[in_full:]
+        verdicts = [_verdict(best, other, lead, self.by) for other, lead in tested[:in_full]]
+        if close := [other for other, lead in rest if not is_significant(lead)]:
+            verdicts.append(f"The difference between {best.name} and each of these may be noise: {name_runs(close)}.")
+        if far := [other for other, lead in rest if is_significant(lead)]:
+            verdicts.append(
+                f"The difference between {best.name} and each of these is more than noise: {name_runs(far)}."
+            )
+        return verdicts
+
+    def caveats(self) -> list[Caveat]:
+        return [
+            *caveats.of_other_data(self.histories, [row.other_data for row in self.rows]),
+            *caveats.of_answers(self.histories, self.by),
+        ]
 
 
 def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     """`by` is a figure's name, which may end in :min or :max."""
-    figure, better = _choose_figure(histories, by)
-    sign = -1 if better == "higher" else 1
-    ranked = [h for h in histories if h.status.state == "completed" and figure in h.figures]
-    ranked.sort(key=lambda history: sign * history.figures[figure or ""])
+    chosen = choose_figure(histories, by)
+    ranked = rank(histories, chosen) if chosen else []
     ordered = list({history.run: history for history in (*ranked, *histories)}.values())
+    figures = {chosen.name: chosen} if chosen else {}
+    for name, figure in describe_figures(ordered).items():
+        if is_held_out(name) or name == "parameters" or figure.label:
+            figures.setdefault(name, figure)
     settings = differing_settings(ordered)
-    other_data = _other_data(ordered, "test" if (figure or "").startswith("test_") else "valid")
+    telling = telling_settings(ordered, settings)
+    other_data = caveats.other_data(ordered, chosen.name if chosen else None)
     rows = [
         Row(
+            history=history,
             rank=index + 1 if index < len(ranked) else None,
-            name=history.name,
-            path=str(history.run.path),
-            state=history.status.state,
             settings=settings[index],
-            figures={name: value for name, value in history.figures.items() if name == figure or _is_shown(name)},
+            telling_settings=telling[index],
+            figures={name: history.figures[name] for name in figures if name in history.figures},
             other_data=other_data[index],
         )
         for index, history in enumerate(ordered)
     ]
-    return Comparison(figure, better, rows)
+    return Comparison(chosen, rows, figures)
 
 
-def differing_settings(histories: Sequence[History]) -> list[dict[str, Any]]:
-    """For each run. Where one path or name stood for different contents, their hash or revision is added."""
-    values = [{k: v for k, v in history.settings.items() if not _BOOKKEEPING.match(k)} for history in histories]
-    for key in {key for history in histories for key in history.inputs}:
-        # Only runs that have begun: until then a large file's hash is of samples, and a parent's result has none.
-        pins = {(format_setting(h.settings.get(key)), h.inputs[key]) for h in histories if key in h.inputs and h.events}
-        if len(pins) > len({name for name, _ in pins}):
-            for own, history in zip(values, histories, strict=True):
-                if key in history.inputs:
-                    pin = re.split("[@ ]", history.inputs[key])[-1][:8]
-                    own[key] = f"{format_setting(own[key])} ({pin})" if own.get(key) else f"({pin})"
-    keys = dict.fromkeys(key for own in values for key in own)
-    differing = [key for key in keys if len({format_setting(own[key]) for own in values if key in own}) > 1]
-    return [{key: own[key] for key in differing if key in own} for own in values]
+def is_significant(difference: Difference) -> bool:
+    return difference.p_value < SIGNIFICANCE_LEVEL
 
 
-def brief_setting(value: Any) -> str:
-    """A path is shortened to what leads there from the working folder."""
-    return "auto" if value is None else format_setting(value).removeprefix(f"{Path.cwd()}/")
-
-
-def _choose_figure(histories: Sequence[History], by: str | None) -> tuple[str | None, str | None]:
-    """Its name, and which way it is better, if that is known."""
-    known = dict.fromkeys(name for history in histories for name in history.figures)
-    described = {name: figure.better for history in histories for name, figure in history.described.items()}
-    directions = {name: described.get(name) or guess_direction(name) for name in known}
-    if by is None:
-        preferred = [*described, *USUAL_RANKING]
-        evaluated = [h.figures for h in histories if any(name in h.figures for name in preferred)]
-        shared = [name for name in preferred if evaluated and all(name in figures for figures in evaluated)]
-        shown = [name for name in known if _is_shown(name) and name != "parameters"]
-        by = next(iter(shared or sorted(shown, key=lambda name: not directions[name])), "")
-    name, asked = (by[:-4], _DIRECTIONS[by[-4:]]) if by[-4:] in _DIRECTIONS else (by, None)
-    if name and name not in known:
-        raise RequestError(f"No run has the figure {name}: {suggest(name, known) if known else 'none has any yet.'}")
-    return name or None, asked or directions.get(name)
-
-
-def _is_shown(figure: str) -> bool:
-    """Perplexity only repeats the loss."""
-    is_held_out = figure.startswith(("valid_", "test_")) and not figure.endswith(("_before", "_perplexity"))
-    return is_held_out or figure == "parameters"
-
-
-def _other_data(histories: Sequence[History], split: str) -> list[list[str]]:
-    held_out = [_held_out(history, split) for history in histories]
-    counts = Counter(json.dumps(own, sort_keys=True) for own in held_out if own)
-    usual = json.loads(counts.most_common(1)[0][0]) if counts else {}
-    return [_differences(own, usual) if own else [] for own in held_out]
-
-
-def _differences(own: dict[str, Any], usual: dict[str, Any]) -> list[str]:
-    keys = [key for key in own | usual if own.get(key) != usual.get(key)]
-    sources = [key for key in keys if key in ("data.valid", "data.test")] or [k for k in keys if k == "data.train"]
-    return sources or keys
-
-
-def _held_out(history: History, split: str) -> dict[str, Any]:
-    """What decides the examples that a run is judged on, by config key. Empty if it has not been judged."""
-    if not any(name.startswith(f"{split}_") for name in history.figures):
-        return {}
-    settings, inputs, tokens = history.settings, history.inputs, history.last("tokens", split=split)
-    source = f"data.{split}" if settings.get(f"data.{split}") else "data.train"
-    found = {source: inputs.get(source, settings.get(source)), "debug": settings["debug"]}
-    found |= {f"data.{key}": settings.get(f"data.{key}") for key in _READING_KEYS}
-    if source == "data.train" and tokens:
-        found |= {"seed": settings["seed"], "the number held out": tokens["examples"] + tokens["dropped"]}
-    if tokens.get("truncated") or tokens.get("dropped"):
-        found["data.max_length"] = settings["data.max_length"]
-    return found
+def _verdict(best: History, other: History, lead: Difference, by: Figure) -> str:
+    rows = f"the {lead.rows:,} rows that both answered" if lead.rows > 1 else "the one row that both answered"
+    if not lead.value:
+        return f"{best.name} and {other.name} are level on {rows}."
+    # On the rows in common, which may be fewer than its own, the best run need not be the better one.
+    ahead, behind = (best, other) if badness(by, lead.value) < 0 else (other, best)
+    interval = Interval(lead.low, lead.high) if lead.value > 0 else Interval(-lead.high, -lead.low)
+    gap = by.format_spread(abs(lead.value)) + " points" * by.is_share
+    p_value = "p < 0.001" if lead.p_value < 0.001 else f"p = {lead.p_value:.3f}"
+    judgement = "more than noise" if is_significant(lead) else "this may be noise"
+    return (
+        f"{ahead.name} is ahead of {behind.name} by {gap} {by.format_interval(interval)} on {rows}: "
+        f"{judgement} ({p_value}, paired test)."
+    )

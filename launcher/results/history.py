@@ -2,42 +2,17 @@
 
 import dataclasses
 import functools
-import math
-import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from launcher.config.fields import flatten
+from launcher.results.evaluation import PREDICTIONS, Evaluation, read_evaluations
+from launcher.results.figures import USUAL_FIGURES, Figure, Interval, guess_direction, is_flaw, is_loss, is_number
 from launcher.runs.folder import NOT_FIGURES, RunFolder
 from launcher.runs.status import Status, read_statuses
 
 Event = dict[str, Any]
-_HIGHER_IS_BETTER = re.compile(
-    r"(^|_)(acc|accuracy|f1|agreement|precision|recall|au(ro)?c|bleu|rouge\w*|score|reward|top\d+|r2|m?iou|map|dice)($|_)"
-)
-_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl|error|r?mse|mae|wer|cer|parameters)($|_)")
-
-
-@dataclasses.dataclass(frozen=True)
-class Figure:
-    """The arguments of `Job.describe_figure`."""
-
-    name: str
-    better: str | None
-    label: str | None = None
-    is_share: bool = False
-
-
-# For a run whose job described none. A loss is per token, so it would favour the vocabulary with the shortest tokens.
-USUAL_RANKING = ("valid_bits_per_byte", "valid_loss")
-USUAL_FIGURES = (
-    Figure("valid_loss", "lower", "Validation loss"),
-    Figure("valid_bits_per_byte", "lower", "Bits per byte"),
-    Figure("valid_accuracy", "higher", "Accuracy", is_share=True),
-    Figure("valid_macro_f1", "higher", "Macro F1", is_share=True),
-    Figure("valid_agreement", "higher", "Agreement", is_share=True),
-    Figure("test_loss", "lower", "Test loss"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +64,44 @@ class History:
         events = self.latest_attempt_of("figure_described")
         return {e["name"]: Figure(e["name"], e["better"], e["label"], e["is_share"]) for e in events}
 
+    @property
+    def headlines(self) -> list[Figure]:
+        return list(self.described.values() or USUAL_FIGURES)
+
+    def figure(self, name: str) -> Figure:
+        return self.described.get(name) or Figure(name, guess_direction(name))
+
+    @functools.cached_property
+    def evaluations(self) -> dict[str, Evaluation]:
+        """Of its answers, by split."""
+        return read_evaluations(self.run)
+
+    @functools.cached_property
+    def intervals(self) -> dict[str, Interval]:
+        estimates = (pair for evaluation in self.evaluations.values() for pair in evaluation.figures.items())
+        return {name: estimate.interval for name, estimate in estimates if estimate.interval}
+
+    @functools.cached_property
+    def qualities(self) -> list[str]:
+        """The figures that say how good its answers are, in the job's order."""
+        judged = [name for evaluation in self.evaluations.values() for name in evaluation.figures]
+        ordered = dict.fromkeys([*self.described, *judged])
+        return [name for name in ordered if name in judged and not is_flaw(name) and not is_loss(name)]
+
+    @property
+    def predictions(self) -> Path | None:
+        return path if (path := self.run.path / PREDICTIONS).is_file() else None
+
+    @functools.cached_property
+    def only_answers(self) -> bool:
+        """It ran a model and trained none, so it has no steps, and the settings of training say nothing of it."""
+        has_answered = bool(self.evaluations or self.predictions)
+        return has_answered and not any(event["event"] in ("train", "step") for event in self.events)
+
+    @property
+    def answer_warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(event.get("message")) for event in self.all("warning") if "answers" in event))
+
     def series(self, kind: str, figure: str, **fields: Any) -> list[tuple[float, float]]:
         """By step. Of steps that were done twice, the later counts."""
         events = (e for e in self.all(kind, **fields) if is_number(e.get("step")) and is_number(e.get(figure)))
@@ -98,6 +111,12 @@ class History:
         """For what each attempt tells anew, such as the refit's rounds."""
         found = [event for event in self.events if event["event"] in kinds]
         return [event for event in found if event.get("attempt") == found[-1].get("attempt")]
+
+    @property
+    def models(self) -> dict[str, str]:
+        """The names of those that the job loaded, by their roles. `model`, the one that it trained, comes last."""
+        loaded = {event["event"]: event["name"] for event in self.events if {"name", "parameters"} <= event.keys()}
+        return {role: str(loaded[role]) for role in sorted(loaded, key=lambda role: role == "model")}
 
     @property
     def versions(self) -> dict[str, str]:
@@ -115,18 +134,3 @@ class History:
 def read_histories(runs: Sequence[RunFolder]) -> list[History]:
     runs = list(dict.fromkeys(runs))
     return [History(run, status) for run, status in zip(runs, read_statuses(runs), strict=True)]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-
-
-def format_figure(value: float) -> str:
-    if not 1e-3 <= abs(value) < 1e15 and value:
-        return f"{value:.2e}"
-    return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.4f}"
-
-
-def guess_direction(name: str) -> str | None:
-    """Which way a figure is better, where its job did not say."""
-    return "higher" if _HIGHER_IS_BETTER.search(name) else "lower" if _LOWER_IS_BETTER.search(name) else None

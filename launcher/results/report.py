@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,22 @@ import jinja2
 from launcher import __version__
 from launcher.config.overrides import format_setting
 from launcher.errors import RequestError
-from launcher.results.charts import Chart, Line, make_chart, make_timeline
-from launcher.results.comparison import Comparison, brief_setting, compare
-from launcher.results.history import USUAL_FIGURES, Figure, History, format_figure
+from launcher.results import caveats
+from launcher.results.answers import SideBySide, read_side_by_side
+from launcher.results.charts import COLOURS, colour_of, make_timeline
+from launcher.results.comparison import Comparison
+from launcher.results.confusion import commonest_mistakes, make_matrix
+from launcher.results.curves import make_curves
+from launcher.results.figures import SHARE, SPLITS, Figure, format_figure, is_flaw, split_of
+from launcher.results.history import History
+from launcher.results.interval_charts import make_interval_charts
+from launcher.results.layout import lay_out_runs
+from launcher.results.settings import brief_setting
 from launcher.results.usage import format_seconds, read_usage, usage_rows
 
 _SIGNATURE = b'<meta name="generator" content="Retorta'
-_COLOURS = 8
+_MOST_SIDE_BY_SIDE = 4
+_MOST_CASES, _MOST_CASES_APART = 50, 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +35,10 @@ class Tile:
     remark: str = ""
 
 
-def render_report(title: str, histories: Sequence[History], by: str | None = None) -> str:
-    comparison = compare(histories, by)
-    by_path = {str(history.run.path): history for history in histories}
-    ordered = [by_path[row.path] for row in comparison.rows]
-    is_one = len(ordered) == 1
-    charts = _charts_of_one(ordered[0]) if is_one else _charts_of_many(ordered, comparison.by)
+def render_report(title: str, comparison: Comparison) -> str:
+    histories = comparison.histories
+    is_one = len(histories) == 1
+    together, apart = _answers(comparison)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -40,18 +46,24 @@ def render_report(title: str, histories: Sequence[History], by: str | None = Non
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"figure": format_figure, "setting": format_setting, "brief": brief_setting}
-    environment.globals |= {"usage_rows": usage_rows, "refit_of": _refit, "colour_of": _colour}
+    environment.filters |= {"figure": format_figure, "setting": format_setting}
+    environment.globals |= {"usage_rows": usage_rows, "refit_of": _refit, "colour_of": colour_of, "splits": SPLITS}
+    environment.globals |= {"make_matrix": make_matrix, "commonest_mistakes": commonest_mistakes}
+    environment.globals |= {"warnings_of": _warnings, "histories": histories, "share": SHARE}
     page = environment.get_template("report.html.j2").render(
         title=title,
-        subtitle=_describe(ordered[0]) if len({_describe(history) for history in ordered}) == 1 else "",
+        subtitle=_describe(histories[0]) if len(set(map(_describe, histories))) == 1 else "",
         version=__version__,
         written=f"{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        histories=ordered,
-        comparison=None if is_one else comparison,
-        tiles=_tiles_of_one(ordered[0]) if is_one else _tiles_of_many(ordered, comparison),
-        charts=[chart for chart in charts if chart],
-        timeline=make_timeline(ordered),
+        ranking=None if is_one else lay_out_runs(comparison),
+        rows=comparison.rows,
+        tiles=_tiles_of_one(histories[0]) if is_one else _tiles_of_many(comparison),
+        interval_charts=make_interval_charts(comparison),
+        split=split_of(comparison.by.name if comparison.by else None),
+        answers=together,
+        answers_apart=apart,
+        charts=make_curves(comparison),
+        timeline=make_timeline(histories),
     )
     return page.encode(errors="replace").decode()  # a cut answer may end in half a character
 
@@ -66,17 +78,30 @@ def check_replaceable(path: Path) -> None:
         raise RequestError(f"{path} exists and is not a report: choose another file with --to.")
 
 
+def _answers(comparison: Comparison) -> tuple[SideBySide | None, list[SideBySide | None]]:
+    """Those of the best runs side by side, and for each of the other runs a few of its own."""
+    histories = comparison.histories
+    by = comparison.by.name if comparison.by and len(histories) > 1 else None
+    comparable = [row.history for row in comparison.rows if row.history.predictions and not row.other_data]
+    together = read_side_by_side(comparable[:_MOST_SIDE_BY_SIDE], by, _MOST_CASES)
+    shown = {history.run for history in together.histories} if together else set()
+    return together, [
+        read_side_by_side([history], by, _MOST_CASES_APART) if place < COLOURS and history.run not in shown else None
+        for place, history in enumerate(histories)
+    ]
+
+
+def _warnings(history: History) -> list[str]:
+    others = (str(event.get("message", "")) for event in history.all("warning") if "answers" not in event)
+    return [*caveats.warnings_of(history), *dict.fromkeys(others)]
+
+
 def _describe(history: History) -> str:
     """As in `JOB: gpt2 → distilgpt2, on menu.csv`."""
-    models = list(map(_last_name, _models(history).values()))
-    data = _last_name(history.settings.get("data.train") or "the built-in sample")
-    return str(history.settings["job.name"]) + (f": {' → '.join(models)}, on {data}" if models else "")
-
-
-def _models(history: History) -> dict[str, str]:
-    """The names of those that the job loaded, by their roles. `model`, the one that it trained, comes last."""
-    loaded = {event["event"]: event["name"] for event in history.events if {"name", "parameters"} <= event.keys()}
-    return {role: str(loaded[role]) for role in sorted(loaded, key=lambda role: role == "model")}
+    models, settings = list(map(_last_name, history.models.values())), history.settings
+    keys = ("data.unlabeled", "data.test", "data.valid") if history.only_answers else ("data.train",)
+    data = _last_name(next(filter(None, map(settings.get, keys)), "the built-in sample"))
+    return str(settings["job.name"]) + (f": {' → '.join(models)}, on {data}" if models else "")
 
 
 def _last_name(path: str) -> str:
@@ -85,14 +110,17 @@ def _last_name(path: str) -> str:
 
 def _tiles_of_one(history: History) -> list[Tile]:
     figures, status = history.figures, history.status
-    headlines = [figure for figure in _described(history).values() if figure.label and figure.name in figures]
+    headlines = [figure for figure in history.headlines if figure.label and figure.name in figures]
     headlines = headlines or [Figure(name, None) for name in figures if not name.endswith("_before")]
-    tiles = [_figure_tile(figure, figures) for figure in headlines[:4]]
+    # The figures of answers have a chart, so only the first of each split is repeated here.
+    firsts = {split_of(name): name for name in reversed(history.qualities)}.values()
+    charted = [name for name in figures if name not in firsts and (name in history.qualities or is_flaw(name))]
+    tiles = [_figure_tile(figure, history) for figure in headlines if figure.name not in charted][:4]
     if "parameters" in figures:
         others = {name.removesuffix("_parameters"): n for name, n in figures.items() if name.endswith("_parameters")}
         remark = ", ".join(f"{whose} {_count(count)}" for whose, count in others.items())
         tiles.append(Tile("Parameters", _count(figures["parameters"]), remark))
-    if status.total_steps:
+    if status.total_steps and not history.only_answers:
         tiles.append(Tile("Steps", f"{status.step:,}", f"of {status.total_steps:,}"))
     if usage := read_usage(history.run):
         attempts = len(status.attempts)
@@ -100,12 +128,13 @@ def _tiles_of_one(history: History) -> list[Tile]:
     return tiles
 
 
-def _tiles_of_many(histories: Sequence[History], comparison: Comparison) -> list[Tile]:
-    best, by, tiles = comparison.rows[0], comparison.by, []
-    if best.rank and by:
-        settings = " ".join(f"{key}={brief_setting(value)}" for key, value in best.settings.items())
+def _tiles_of_many(comparison: Comparison) -> list[Tile]:
+    best, histories, tiles = comparison.rows[0], comparison.histories, []
+    if best.rank and comparison.by:
+        settings = " ".join(f"{key}={brief_setting(value)}" for key, value in best.telling_settings.items())
         tiles.append(Tile("Best run", best.name, settings if len(settings) < 80 else ""))
-        tiles.append(_figure_tile(_described(histories[0]).get(by, Figure(by, None)), histories[0].figures))
+        headlines = {figure.name: figure for figure in best.history.headlines}
+        tiles.append(_figure_tile(headlines.get(comparison.by.name, comparison.by), best.history))
     completed = sum(history.status.state == "completed" for history in histories)
     tiles.append(Tile("Completed", f"{completed} of {len(histories)}"))
     if seconds := sum(usage.seconds for history in histories if (usage := read_usage(history.run))):
@@ -114,81 +143,17 @@ def _tiles_of_many(histories: Sequence[History], comparison: Comparison) -> list
     return tiles
 
 
-def _described(history: History) -> dict[str, Figure]:
-    return history.described or {figure.name: figure for figure in USUAL_FIGURES}
-
-
-def _figure_tile(figure: Figure, figures: dict[str, float]) -> Tile:
-    show = "{:.1%}".format if figure.is_share else format_figure
-    before = figures.get(f"{figure.name}_before")
-    remark = "" if before is None else f"from {show(before)}"
-    return Tile(figure.label or figure.name, show(figures[figure.name]), remark)
+def _figure_tile(figure: Figure, history: History) -> Tile:
+    before = history.figures.get(f"{figure.name}_before")
+    interval = figure.format_interval(history.intervals.get(figure.name))
+    remark = interval if before is None else f"{interval} from {figure.format(before)}".lstrip()
+    label = figure.full_title if figure.name in history.qualities else figure.title
+    return Tile(label, figure.format(history.figures[figure.name]), remark)
 
 
 def _count(parameters: float) -> str:
     size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M")) if parameters >= pair[0]), (1e3, "k"))
     return f"{parameters / size:.3g} {suffix}"
-
-
-def _charts_of_one(history: History) -> list[Chart | None]:
-    marks = [(event["step"], "resumed") for event in history.all("resumed") if "step" in event]
-    marks += [(event["step"], "refit") for event in history.latest_attempt_of("refit_done") if event.get("step")]
-    # A loss that other models have a part in does not continue the validation loss.
-    training = "training" + "".join(f", with the {role}'s term" for role in _models(history) if role != "model")
-    losses = [
-        Line(training, 0, history.series("step", "loss")),
-        Line("validation", 1, _validation(history, "loss")),
-        Line("test", 2, history.series("eval", "loss", split="test")),
-    ]
-    shares = [figure for figure in _described(history).values() if figure.is_share and figure.name.startswith("valid_")]
-    percentages = [
-        Line(
-            share.label or share.name, _colour(index), [(step, 100 * y) for step, y in _validation(history, share.name)]
-        )
-        for index, share in enumerate(shares, 1)
-    ]
-    memory = [
-        Line(f"{place} {kind}", colour, _gibibytes(history, f"{place.lower()}_{kind}_bytes"), kind == "limit")
-        for colour, place in ((0, "host"), (2, "GPU"))
-        for kind in ("peak", "limit")
-    ]
-    speed = Line("training", 0, history.series("step", "tokens_per_s"))
-    return [
-        make_chart("Loss", "", losses, marks),
-        make_chart("Validation", "%", percentages, marks),
-        make_chart("Throughput", "tokens a second", [speed], marks, from_zero=True),
-        make_chart("Memory", "GiB", memory, marks, from_zero=True, merge=max),
-    ]
-
-
-def _charts_of_many(histories: Sequence[History], by: str | None) -> list[Chart | None]:
-    def lines(series: list[list[tuple[float, float]]]) -> list[Line]:
-        return [Line(histories[index].name, _colour(index), points) for index, points in enumerate(series)]
-
-    figure = (by or "").removeprefix("valid_")
-    figure = figure if any(_validation(history, figure) for history in histories) else "loss"
-    place = "GPU" if any(history.series("step", "gpu_peak_bytes") for history in histories) else "Host"
-    memory = lines([_gibibytes(history, f"{place.lower()}_peak_bytes") for history in histories])
-    speed = lines([history.series("step", "tokens_per_s") for history in histories])
-    return [
-        make_chart(f"Validation {figure.replace('_', ' ')}", "", lines([_validation(h, figure) for h in histories])),
-        make_chart("Training loss", "", lines([history.series("step", "loss") for history in histories])),
-        make_chart("Throughput", "tokens a second", speed, from_zero=True),
-        make_chart(f"{place} memory", "GiB at the peak", memory, from_zero=True, merge=max),
-    ]
-
-
-def _colour(index: int) -> int | None:
-    return index if index < _COLOURS else None
-
-
-def _validation(history: History, figure: str) -> list[tuple[float, float]]:
-    figure = figure.removeprefix("valid_")
-    return history.series("eval", figure, split="valid") or history.series("eval", figure, split=None)
-
-
-def _gibibytes(history: History, figure: str) -> list[tuple[float, float]]:
-    return [(step, size / 2**30) for step, size in history.series("step", figure)]
 
 
 def _refit(history: History) -> dict[str, Any]:

@@ -73,7 +73,9 @@ def test_code_config_and_data_travel_with_one_login_and_a_report_comes_back(lapt
     assert laptop.status("a", *THERE)["state"] == "completed"
     assert "no run b" in laptop("logs", "b", *THERE, expect=2).stderr
 
-    laptop("report", "a", *THERE, "--to", "out/week.html")
+    laptop("report", "a", *THERE, "--to", "out/week.html", "--plots", "out")
+    assert (laptop.folder / "out/a-attempts.pdf").read_bytes().startswith(b"%PDF")
+    assert not list(laptop.there.glob(".plots*"))
     assert (laptop.folder / "out/week.html").read_text() == (laptop.there / "a.html").read_text()
     assert "not a report" in laptop.refuses("report", "a", *THERE, "--to", "private.txt")
     assert not (laptop.folder / "runs").exists()

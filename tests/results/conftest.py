@@ -1,4 +1,11 @@
+import functools
+import shutil
+
 import pytest
+from selenium import webdriver
+
+from judged_runs import Shelf
+from support import missing
 
 # It tells what a training job tells, in a fraction of a second.
 SCORING_JOB = """
@@ -41,3 +48,27 @@ def score(retorta):
         return retorta.folder / "runs" / name
 
     return run
+
+
+@pytest.fixture(scope="session")
+def _shelf(tmp_path_factory):
+    return Shelf(tmp_path_factory.mktemp("judged"))
+
+
+@pytest.fixture
+def judged(retorta, _shelf):
+    """Give the test its own copies of the runs of these names, from `judged_runs.RUNS`."""
+    return functools.partial(_shelf.copy, retorta)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    if not (shutil.which("chromium") and shutil.which("chromedriver")):
+        missing("Chromium is not installed: on Debian, `apt-get install chromium chromium-driver` gets it")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in ("headless=new", "no-sandbox", "disable-dev-shm-usage", "host-resolver-rules=MAP * ~NOTFOUND"):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        yield browser

@@ -5,13 +5,10 @@ import json
 import pytest
 from hypothesis import given, strategies as st
 
+from judged_runs import compared
 from launcher.results.tables import format_csv
 
 pytestmark = pytest.mark.slow
-
-
-def compared(retorta, *words):
-    return [json.loads(line) for line in retorta("compare", "--json", *words).stdout.splitlines()]
 
 
 def test_completed_runs_are_ranked_with_only_what_differs(retorta, score):

@@ -68,6 +68,8 @@ def test_tab_completes(retorta, score, shell):
         ("export grid job.precision=b", ["job.precision=bf16"]),
         ("env c", ["check", "create"]),
         ("status g", ["grid"]),
+        ("compare grid --format l", ["latex"]),
+        ("report grid --pl", ["--plots"]),
     ],
 )
 def test_what_is_offered(retorta, score, line, expected):
@@ -75,6 +77,15 @@ def test_what_is_offered(retorta, score, line, expected):
     offered = retorta("completion", "zsh", f"--line=retorta {line}").stdout.split()
     assert set(expected) <= set(offered)
     assert all(word.startswith(line.rpartition(" ")[2]) for word in offered)
+
+
+def test_the_keys_figures_and_runs_at_hand_are_offered(retorta, judged, monkeypatch):
+    judged("good")
+    monkeypatch.chdir(retorta.folder)
+    assert complete(["compare", "--over"], "se") == ["seed"]
+    assert complete(["compare", "--columns"], "train.lr,test_ro") == ["train.lr,test_rouge_l"]
+    assert complete(["report", "--plots"], "") == []
+    assert complete(["chat"], "go") == ["good"]
 
 
 @pytest.mark.parametrize("words", [["job=script", "--"], ["job=nothing"], ["status", "runs_dir="]])

@@ -1,52 +1,15 @@
 """The report, as Chromium shows it."""
 
 import json
-import shutil
 
 import pytest
 from hypothesis import given, strategies as st
-from selenium import webdriver
 
+from browsing import open_report, texts
 from launcher.results.charts import Line, make_chart
-from support import missing
 
 MARKUP = """<img src=x.png onerror="document.title='ran'"></style><script>document.title='ran'</script>&amp;"""
 NAME = "<b onclick=\"x\">não & 'sim'" + "x" * 60
-
-
-@pytest.fixture(scope="module")
-def chromium():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        missing("Chromium is not installed: on Debian, `apt-get install chromium chromium-driver` gets it")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in ("headless=new", "no-sandbox", "disable-dev-shm-usage", "host-resolver-rules=MAP * ~NOTFOUND"):
-        options.add_argument(f"--{flag}")
-    options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
-    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
-        yield browser
-
-
-def open_report(browser, path, width=1200, scheme="light"):
-    """Open the page, and see that it asked for nothing else, broke no rule, and fits the screen."""
-    screen = dict(width=width, height=800, deviceScaleFactor=1, mobile=False)
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    browser.execute_cdp_cmd(
-        "Emulation.setEmulatedMedia", {"features": [dict(name="prefers-color-scheme", value=scheme)]}
-    )
-    browser.get("about:blank")
-    browser.get_log("performance")
-    browser.get(path.as_uri())
-    browser.execute_script("document.querySelectorAll('details').forEach(part => part.open = true)")
-    messages = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-    asked = [message["params"]["request"]["url"] for message in messages if "request" in message["params"]]
-    assert [url.partition(":")[0] for url in asked if not url.startswith("data:")] == ["file"]
-    assert browser.get_log("browser") == []
-    assert browser.execute_script("return document.documentElement.scrollWidth") <= width
-
-
-def texts(browser, selector):
-    return [element.text for element in browser.find_elements("css selector", selector)]
 
 
 def add_events(run, *events):

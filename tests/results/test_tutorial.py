@@ -64,7 +64,8 @@ def test_the_tutorial(cluster, models):
     assert "The job was preempted." in report
     assert report.count("<dt>Teacher</dt>") == 4 * 3
 
-    best = min(rows, key=lambda row: row["figures"]["valid_loss"])["name"]
+    best = rows[0]["name"]
+    assert rows[0]["figures"]["valid_rouge_l"] == max(row["figures"]["valid_rouge_l"] for row in rows)
     assert printed["compare"].splitlines()[1].split()[:2] == ["1", best]
     assert cluster.status(f"export-{best}")["slurm_job_id"]
     weights = "model.safetensors"
