@@ -11,8 +11,10 @@ _NAMES_BY_MODULE = {
     "stages.allocation": ["in_allocation"],
     "stages.checks": ["check_refit", "check_training"],
     "stages.export": ["check_export", "export_model", "plan_export"],
+    "stages.inference": ["evaluate", "generate"],
+    "stages.inference_checks": ["InferenceSettings", "check_inference", "plan_inference"],
     "stages.inputs": ["Teaching", "TrainingSettings", "fetch", "read_data"],
-    "stages.models": ["load_model", "load_student_and_teacher", "save_model"],
+    "stages.models": ["load_for_inference", "load_model", "load_student_and_teacher", "save_model"],
     "stages.planning": ["plan_training"],
     "stages.preview": ["show_data"],
     "stages.program.command": ["check_program"],
@@ -31,6 +33,12 @@ if TYPE_CHECKING:
         export_model as export_model,
         plan_export as plan_export,
     )
+    from retorta_ml.stages.inference import evaluate as evaluate, generate as generate
+    from retorta_ml.stages.inference_checks import (
+        InferenceSettings as InferenceSettings,
+        check_inference as check_inference,
+        plan_inference as plan_inference,
+    )
     from retorta_ml.stages.inputs import (
         Teaching as Teaching,
         TrainingSettings as TrainingSettings,
@@ -38,6 +46,7 @@ if TYPE_CHECKING:
         read_data as read_data,
     )
     from retorta_ml.stages.models import (
+        load_for_inference as load_for_inference,
         load_model as load_model,
         load_student_and_teacher as load_student_and_teacher,
         save_model as save_model,

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from jobs import distill, export, finetune, script
+from jobs import distill, evaluate, export, finetune, generate, script
 from launcher.config.fields import rules_of
 from launcher.config.schema import Config, Data, Eval, Generate, Recovery, Refit, Train
 from launcher.config.site import Cluster, Environment, Partition
@@ -12,6 +12,8 @@ SECTIONS = [
     ("Run and resources", "", Config),
     ("Fine-tuning and the refit job", "job.", finetune.Settings),
     ("Distillation", "job.", distill.Settings),
+    ("The generate job", "job.", generate.Settings),
+    ("The evaluate job", "job.", evaluate.Settings),
     ("Export", "job.", export.Settings),
     ("Any program", "job.", script.Settings),
     ("Data", "data.", Data),

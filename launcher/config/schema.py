@@ -83,6 +83,11 @@ class Train:
     best_by: str | None = setting(None, "Keep the checkpoint that is best by this figure; `patience` follows it too.")
     class_weights: str | None = setting(None, "Of a classifier's loss: `balanced`, or as in `spam:5,ham:1`.")
 
+    @property
+    def followed_figure(self) -> str:
+        """`best_by`, which may be written as `compare` shows it."""
+        return (self.best_by or "").removeprefix("valid_")
+
     def plain_method(self) -> dict[str, Any]:
         """What `auto` means for each of `METHOD_KEYS`, where no plan speaks against it."""
         rank = 16 if self.quantize in ("8bit", "4bit") else 0
@@ -102,7 +107,7 @@ class Refit:
 @dataclass
 class Generate:
     max_new_tokens: int | None = setting(
-        None, "Most tokens of an answer; `auto` is 1.5 times the longest reference, or 256 without any.", at_least=1
+        None, "Most tokens of an answer; `auto` is 1.5 times the longest reference, or 256 in job=generate.", at_least=1
     )
     temperature: float = setting(0.0, "Of sampling; 0 always takes the likeliest token.", at_least=0)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that add up to this share.", above=0, at_most=1)

@@ -162,9 +162,8 @@ def ends_of(network: Network, encoder: Encoder) -> list[int]:
     if network.family == "classifier":
         return []
     own = network.module.generation_config.eos_token_id
-    return sorted(
-        {*(own if isinstance(own, list) else [own]), encoder.tokenizer.eos_token_id, encoder.end_of_turn()} - {None}
-    )
+    ends = {*(own if isinstance(own, list) else [own]), encoder.tokenizer.eos_token_id, encoder.end_of_turn()}
+    return sorted(end for end in ends if end is not None)
 
 
 def stop_at_end_of_turn(network: Network, encoder: Encoder) -> None:

@@ -53,7 +53,7 @@ class Sampler:
         noise = to_device(torch.from_numpy(drawn.clip(1e-30)), logits.device)
         group = (groups.sum(-1) / noise[:, 0]).argmax(-1)
         members = groups.take_along_dim(group[:, None, None], 1)[:, 0]
-        return group * side + (members / noise[:, 1]).argmax(-1)
+        return torch.add(group * side, (members / noise[:, 1]).argmax(-1))
 
 
 def own_rules(config: Any, ends: list[int], read: int, room: int, device: torch.device) -> list[Any]:

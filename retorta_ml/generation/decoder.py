@@ -103,9 +103,14 @@ class Decoder:
 class _ReservingLayer(DynamicLayer):
     """Writes a token's keys and values into room that it has reserved. Its parent copies all the others each time."""
 
-    _reserved: list[Tensor]
     keys: Tensor
     values: Tensor
+
+    def __init__(self, layer: DynamicLayer) -> None:
+        vars(self).update(vars(layer))
+        # Under autocast, rotated keys are in fp32, and attention would round all of them again for each token.
+        self._reserved = [self.keys.to(self.values.dtype), self.values]
+        self._show(self.keys.shape[-2])
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[-2]
@@ -122,13 +127,6 @@ class _ReservingLayer(DynamicLayer):
         self._reserved = [reserved.index_select(0, beam_idx) for reserved in self._reserved]
         self._show(self.keys.shape[-2])
 
-    def take_over(self, layer: Any) -> "_ReservingLayer":
-        vars(self).update(vars(layer))
-        # Under autocast, rotated keys are in fp32, and attention would round all of them again for each token.
-        self._reserved = [self.keys.to(self.values.dtype), self.values]
-        self._show(self.keys.shape[-2])
-        return self
-
     def _show(self, length: int) -> None:
         self.keys, self.values = (reserved[..., :length, :] for reserved in self._reserved)
 
@@ -137,5 +135,5 @@ def _reserving(cache: Any) -> Cache:
     layers = getattr(cache, "self_attention_cache", cache).layers
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layers[index] = _ReservingLayer().take_over(layer)
+            layers[index] = _ReservingLayer(layer)
     return cache  # type: ignore[no-any-return]

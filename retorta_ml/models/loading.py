@@ -58,10 +58,12 @@ class LoadOptions:
     dropout: float | None = None
     layers: int | None = None
     """If it is to be cut, how many it keeps."""
+    merges: bool = True
+    """Whether an adapter that an earlier run trained is merged. In 16 bits, that rounds some of it away."""
 
 
 def load_weights(files: ModelFiles, device: str, options: LoadOptions) -> tuple[Any, Any]:
-    """The transformers model, and any new adapter around it. One that an earlier run trained is merged."""
+    """The transformers model, and any new adapter around it."""
     weights = _from_pretrained(files, device, options)
     if options.layers:
         keep_layers(weights, options.layers)
@@ -79,7 +81,8 @@ def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> An
         base = _from_pretrained(files.base, device, options)
         adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=device)
         # Merging into quantized weights would round the adapter away.
-        return adapted.merge_and_unload() if not getattr(base, "is_quantized", False) else adapted.get_base_model()
+        merges = options.merges and not getattr(base, "is_quantized", False)
+        return adapted.merge_and_unload() if merges else adapted.get_base_model()
 
     labels, dropout, trust_remote_code = options.labels, options.dropout, options.trust_remote_code
     config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)

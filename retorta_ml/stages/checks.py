@@ -1,13 +1,17 @@
 """What is checked of a training job before it is queued. Nothing here imports torch."""
 
-from launcher.api import Config, Preflight, RequestError, Train
-from retorta_ml.data.examples import SHAPES, Example
+from collections.abc import Collection
+
+from launcher.api import Config, Preflight, RequestError, Train, suggest
+from retorta_ml.data.examples import SHAPES, Example, Family
 from retorta_ml.memory.estimate import Method
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import knows_every_token
 from retorta_ml.stages.class_weights import check_class_weights
-from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, pin_model
+from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, find_model, pin_model
+from retorta_ml.stages.metric_checks import answer_figures, check_metrics
 from retorta_ml.stages.program.command import pin_data_files
+from retorta_ml.tasks import DISTILLATION_FIGURES, figures_of
 
 _NEEDS = {
     "causal": "a causal model, which learns from prompts and responses, text or messages",
@@ -16,8 +20,13 @@ _NEEDS = {
 }
 
 
-def check_training(preflight: Preflight, key: str | None = None, teaching: Teaching | None = None) -> None:
-    """Refuse settings that cannot work, and pin the data. With a `key`, also pin the model that `job.KEY` names."""
+def check_training(
+    preflight: Preflight, key: str | None = None, teaching: Teaching | None = None, *, figures: Collection[str] = ()
+) -> None:
+    """Refuse settings that cannot work, and pin the data. With a `key`, also pin the model that `job.KEY` names.
+
+    `figures` are those that a task of the job's own adds, so that `train.best_by` may name them.
+    """
     config, train = preflight.config, preflight.config.train
     check_method(config)
     if train.batch_size < config.world_size:
@@ -36,8 +45,29 @@ def check_training(preflight: Preflight, key: str | None = None, teaching: Teach
     data = check_data(preflight)
     check_class_weights(preflight, data)
     if teaching:
-        return _check_distillation(preflight, key, teaching, data)
-    return _check_trainable(config, _check_model(preflight, key, data))
+        _check_distillation(preflight, key, teaching, data)
+        key, figures = teaching.student_key(key), [*figures, *DISTILLATION_FIGURES]
+    else:
+        _check_trainable(config, _check_model(preflight, key, data))
+    if not data.is_guess:
+        _check_figures(preflight, find_model(preflight, key).family, data, figures)
+    return None
+
+
+def check_best_by(config: Config, figures: Collection[str]) -> None:
+    train = config.train
+    if train.best_by and train.followed_figure not in figures:
+        cause = "would choose by the test rows" if train.best_by.startswith("test_") else "is no figure of this run"
+        raise RequestError(f"train.best_by={train.best_by} {cause}: {suggest(train.followed_figure, figures)}")
+
+
+def _check_figures(preflight: Preflight, family: Family, data: DataSample, own: Collection[str]) -> None:
+    config = preflight.config
+    check_metrics(preflight, family, data.examples)
+    of_task, of_answers = [*figures_of(family), *own], answer_figures(config, family, data.examples)
+    check_best_by(config, [*of_answers, *of_task])
+    if config.train.best_by and config.train.followed_figure not in of_task and config.eval.examples == 0:
+        raise RequestError(f"train.best_by={config.train.best_by} needs answers: drop it, or eval.examples=0.")
 
 
 def check_refit(preflight: Preflight, key: str = "model") -> None:
@@ -45,7 +75,7 @@ def check_refit(preflight: Preflight, key: str = "model") -> None:
     config = preflight.config
     if config.refit.every_samples:
         raise RequestError("job=refit does not train, so refit.every_samples has nothing to count: drop it.")
-    _check_ranks(config)
+    check_ranks(config)
     if config.world_size > 1 and config.train.parallel != "fsdp":
         preflight.notes.append(
             "job=refit trains nothing, so one rank is as quick: more only help with train.parallel=fsdp."
@@ -57,10 +87,11 @@ def check_refit(preflight: Preflight, key: str = "model") -> None:
 
 
 def check_method(config: Config) -> None:
-    _check_ranks(config)
+    check_ranks(config)
     train = config.train
-    if train.patience and config.refit.every_samples and config.refit.mode != "never":
-        raise RequestError("train.patience compares losses, which refit.every_samples would change: drop one of them.")
+    if (train.patience or train.best_by) and config.refit.every_samples and config.refit.mode != "never":
+        key = "train.patience compares losses" if train.patience else "train.best_by goes back to a vocabulary"
+        raise RequestError(f"{key}, which refit.every_samples would change: drop one of them.")
     if train.quantize != "none" and not train.lora_rank:
         raise RequestError("Quantized weights cannot be trained, only adapted: set train.lora_rank=auto.")
     if train.parallel == "fsdp" and config.world_size > 1 and not Method.of(train).can_shard:
@@ -70,7 +101,7 @@ def check_method(config: Config) -> None:
         raise RequestError(f"{setting} packs values in blocks, which train.parallel=fsdp cannot cut: drop one of them.")
 
 
-def _check_ranks(config: Config) -> None:
+def check_ranks(config: Config) -> None:
     if config.gpus and config.device != "cpu" and config.ranks_per_node > config.gpus:
         raise RequestError(
             f"{config.ranks_per_node} ranks cannot share {config.gpus} GPU(s), as NCCL takes one for each: "
@@ -116,24 +147,32 @@ def _check_distillation(preflight: Preflight, key: str, teaching: Teaching, data
 
 def _check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher: bool = False) -> ModelFiles:
     """Pin a model, and see that it suits the data."""
-    config, shape, columns = preflight.config, data.columns.shape, data.columns.describe()
-    files, label = pin_model(preflight, key), f"job.{key}"
-    if shape not in SHAPES[files.family] and not data.is_guess:
-        raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
-    if shape == "messages" and not files.has_chat_template and not is_teacher:
-        raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
+    config, files, label = preflight.config, pin_model(preflight, key), f"job.{key}"
+    check_shape(files, data, label, is_teacher=is_teacher)
     if files.max_positions and config.data.max_length > files.max_positions:
         raise RequestError(
             f"{label} reads {files.max_positions} tokens at most: set data.max_length={files.max_positions}."
         )
-    if config.train.precision == "fp16" and files.overflows_fp16:
-        raise RequestError(f"{label} is a T5, which overflows fp16: use train.precision=bf16 or fp32.")
+    check_precision(config, files, label)
     if files.family == "causal" and _prompts_fill(data.examples, files, config.data.max_length):
         raise RequestError(
             f"The prompts alone fill data.max_length={config.data.max_length} tokens, which leaves no answer "
             "to learn: raise it, or shorten them."
         )
     return files
+
+
+def check_shape(files: ModelFiles, data: DataSample, label: str, *, is_teacher: bool = False) -> None:
+    shape, columns = data.columns.shape, data.columns.describe()
+    if shape not in SHAPES[files.family] and not data.is_guess:
+        raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
+    if shape == "messages" and not files.has_chat_template and not is_teacher:
+        raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
+
+
+def check_precision(config: Config, files: ModelFiles, label: str) -> None:
+    if config.train.precision == "fp16" and files.overflows_fp16:
+        raise RequestError(f"{label} is a T5, which overflows fp16: use train.precision=bf16 or fp32.")
 
 
 def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -> bool:

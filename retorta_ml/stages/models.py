@@ -46,6 +46,14 @@ def load_student_and_teacher(job: Job, splits: Splits, key: str, teaching: Teach
     return _load(job, files, options, "model", shards=shards), teacher
 
 
+def load_for_inference(job: Job) -> Model:
+    """The model that `job.model` names, frozen, and stored as `job.quantize` says."""
+    files, settings = pinned_model(job, "model"), job.settings
+    dtype = settle_precision(job, files)
+    options = LoadOptions(dtype, settings.trust_remote_code, files.labels, settings.quantize, merges=dtype.itemsize > 2)
+    return _load(job, files, options, "model", shards=False)
+
+
 def save_model(job: Job, model: Model | torch.nn.Module) -> None:
     """As the run's `model/`: for `from_pretrained`, or of a plain module as model.safetensors. It is not run again."""
     gather_on_first(model.network.module if isinstance(model, Model) else model)

@@ -18,8 +18,8 @@ from retorta_ml.stages.checks import check_method
 from retorta_ml.stages.inputs import DataSample, Teaching, find_model, sample_data
 from retorta_ml.tasks import LOSS_BYTES
 
-_CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of Python
-_HOST_MARGIN = 1.25
+CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of Python
+HOST_MARGIN = 1.25
 _CHECKPOINTS_ON_DISK = 3  # two that are kept, and one being written
 _SHORTEST_SUGGESTED = 128
 _TAKE_NO_MEMORY = ("lr", "epochs", "max_steps", "weight_decay", "max_grad_norm", "schedule", "warmup", "eval_steps")
@@ -65,7 +65,7 @@ def _plan(
 ) -> list[Estimate] | None:
     if not (work := describe_work(config, files, sample.examples, teaching)):
         return None
-    stored = sum(_stored_bytes(model) for model in files)
+    stored = sum(stored_bytes(model) for model in files)
     is_merged, estimates = bool(files[0].base or (teaching and teaching.student_layers)), []
     for place in places:
         precision = config.train.precision
@@ -179,7 +179,7 @@ def _estimate(
     whole = max(loaded, teacher.parameters * work.value_bytes if teacher else 0) if work.shards > 1 else 0
     if place.device == "cuda":
         # Files of weights and checkpoints are mapped while they load, once for all ranks. The result is gathered whole.
-        host: float = local_ranks * _CUDA_HOST_BYTES + max(stored + whole, checkpoint, result)
+        host: float = local_ranks * CUDA_HOST_BYTES + max(stored + whole, checkpoint, result)
     else:
         loading = local_ranks * (step.parts["weights"] + step.parts["frozen"]) + stored + whole
         host = local_ranks * fit.runtime + max(local_ranks * step.peak / (1 - train.memory_reserve), loading)
@@ -198,8 +198,8 @@ def _estimate(
         settings=variant.changes | settings,
         parts={"teacher" if part == "frozen" else part: sharing * size for part, size in parts.items()},
         peak_bytes=sharing * fit.peak,
-        host_bytes=int(host * _HOST_MARGIN),
-        disk_bytes=int(checkpoint * (_CHECKPOINTS_ON_DISK + bool(train.patience)) + result),
+        host_bytes=int(host * HOST_MARGIN),
+        disk_bytes=int(checkpoint * (_CHECKPOINTS_ON_DISK + bool(train.patience or train.best_by)) + result),
         is_guess=not all(shape.is_known for shape in (work.shape, teacher) if shape),
         remark=remark,
         is_sharded=work.shards > 1,
@@ -208,7 +208,7 @@ def _estimate(
     )
 
 
-def _stored_bytes(files: ModelFiles) -> int:
+def stored_bytes(files: ModelFiles) -> int:
     shape = shape_of(files, None)
     is_half = "16" in str(files.config.get("dtype") or files.config.get("torch_dtype"))
     return shape.parameters * (2 if is_half else 4) if shape else 0

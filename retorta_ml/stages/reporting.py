@@ -1,19 +1,21 @@
 """What a run is told of its training, beyond what the loop itself records."""
 
 import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from launcher.api import Config, Job
 from retorta_ml.context import Reporter
 from retorta_ml.data.examples import Example, Family
 from retorta_ml.data.tokenizing import as_pair
+from retorta_ml.evaluation.faults import FAULTS
+from retorta_ml.evaluation.metrics import LABELS
 from retorta_ml.generation.choosing import Decoding
 from retorta_ml.tasks.supervised import TokenTask
-from retorta_ml.tasks.task import Task
+from retorta_ml.tasks.task import Better
 
 _NEW_TOKENS, _DEBUG_NEW_TOKENS = 48, 8
-_LABELS = {"loss": "Validation loss", "macro_f1": "Macro F1", "perplexity": None, "kl": None}
-_SHARES = ("accuracy", "macro_f1", "agreement")
+_LABELS = {"loss": "Validation loss", "perplexity": None, "kl": None}
 
 
 class Preliminary:
@@ -43,13 +45,25 @@ class Preliminary:
         return self._job.recall(f"{self._name}-{name}")
 
 
-def describe_figures(job: Job, task: Task[Any]) -> None:
-    """Runs are ranked by the first. A loss per token would favour the vocabulary with the shortest tokens."""
-    for name in sorted(task.figures, key=lambda name: name != "bits_per_byte"):
-        label = _LABELS.get(name, name.replace("_", " ").capitalize())
-        job.describe_figure(f"valid_{name}", better=task.figures[name], label=label, is_share=name in _SHARES)
-    for name, better in task.figures.items():
-        job.describe_figure(f"test_{name}", better=better, label="Test loss" if name == "loss" else None)
+def describe_figures(
+    job: Job, of_task: Mapping[str, Better], of_answers: Mapping[str, Better], splits: Sequence[str] = ("valid", "test")
+) -> None:
+    """Runs are ranked by the first that all of them have: the answers' quality, and only then a loss.
+
+    Of losses, one per token would favour the vocabulary with the shortest tokens.
+    """
+    quality = {name: better for name, better in of_answers.items() if name not in FAULTS}
+    others = {
+        name: of_task[name] for name in sorted(of_task, key=lambda n: n != "bits_per_byte") if name not in quality
+    }
+    for group in (quality, others, {name: better for name, better in of_answers.items() if name in FAULTS}):
+        for split, (name, better) in itertools.product(splits, group.items()):
+            label = (LABELS | _LABELS).get(name, name.replace("_", " ").capitalize())
+            if name in FAULTS or (split == "test" and name != "loss" and name not in quality):
+                label = None
+            elif split == "test":
+                label = "Test loss" if name == "loss" else f"{label}, test"
+            job.describe_figure(f"{split}_{name}", better=better, label=label, is_share=name in {*LABELS, "agreement"})
 
 
 def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:

@@ -32,7 +32,7 @@ def check_task(task: Task[Any], config: Config) -> None:
         return
     if not isinstance(task.data, Mapping):
         raise JobError(f'The data of {kind} must be given by split, as in {{"train": examples}}.')
-    for split in dict.fromkeys([*task.data, "train", *["valid"] * bool(config.train.patience)]):
+    for split in dict.fromkeys([*task.data, "train", *["valid"] * bool(config.train.patience or config.train.best_by)]):
         if split not in _SPLITS:
             raise JobError(f"{kind} has a split {split!r}, which would not be used: {suggest(str(split), _SPLITS)}")
         try:

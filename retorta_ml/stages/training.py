@@ -19,13 +19,14 @@ from retorta_ml.memory.tuning import Needs, tune_memory
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
 from retorta_ml.models.sharding import sharding_tables
 from retorta_ml.stages.allocation import allocation_of, note_training
-from retorta_ml.stages.checks import check_plain_settings
+from retorta_ml.stages.checks import check_best_by, check_plain_settings
 from retorta_ml.stages.class_weights import weigh_classes
 from retorta_ml.stages.inputs import pin_of, pinned_model
 from retorta_ml.stages.models import load_frozen, settle_precision
 from retorta_ml.stages.reporting import Preliminary, describe_figures, show_samples
 from retorta_ml.stages.task_checks import check_task, try_loss
 from retorta_ml.stages.trainer_files import write_trainer_files
+from retorta_ml.stages.training_answers import TrainingAnswers
 from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.supervised import Supervised, TokenTask
 from retorta_ml.tasks.task import Task
@@ -45,13 +46,15 @@ def train(job: Job, task: Task[Any], *, name: str = "", epochs: int | None = Non
     if epochs is not None and not config.debug:
         config = dataclasses.replace(config, train=dataclasses.replace(config.train, epochs=epochs, max_steps=None))
     check_task(task, config)
+    answers = TrainingAnswers(job, task) if isinstance(task, TokenTask) and not name else None
     if not name:
-        describe_figures(job, task)
+        check_best_by(config, [*task.figures, *(answers.figures if answers else ())])
+        describe_figures(job, task.figures, answers.figures if answers else {})
 
     if isinstance(task, TokenTask):
-        batcher, refit = _prepare_transformer(job, task, config, reporter)
+        batcher, refit = _prepare_transformer(job, task, config, reporter, answers)
         with sharding_tables(task.network) if task.model.shards_tables else contextlib.nullcontext():
-            _run_loop(job, name, batcher, config, reporter, refit)
+            _run_loop(job, name, batcher, config, reporter, refit, answers)
         stop_at_end_of_turn(task.network, task.encoder)
         # The last steps may be in no checkpoint, so after a request to stop the model comes first.
         (is_in_haste,) = ranks.anyone(job.stop_requested)
@@ -77,8 +80,10 @@ def refit_vocabulary(job: Job, splits: Splits, key: str = "model") -> Model:
     return model
 
 
-def _prepare_transformer(job: Job, task: TokenTask, config: Config, reporter: Reporter) -> tuple[MicroBatcher, Refit]:
-    """Tune the memory, refit the vocabulary, tokenise the data, and run any teacher once."""
+def _prepare_transformer(
+    job: Job, task: TokenTask, config: Config, reporter: Reporter, answers: TrainingAnswers | None
+) -> tuple[MicroBatcher, Refit]:
+    """Tune the memory, let the untouched model answer, refit the vocabulary, tokenise, and run any teacher once."""
     allocation = allocation_of(job)
     try_loss(task, config)
     weigh_classes(task, config, reporter)
@@ -89,6 +94,8 @@ def _prepare_transformer(job: Job, task: TokenTask, config: Config, reporter: Re
         job.offer_to_shrink()
     batcher = MicroBatcher(task, limit)
 
+    if answers:
+        answers.before_training()
     task.before_refit(reporter)
     refit = Refit(task, limit, config, allocation, reporter)
     refit.before_training()
@@ -117,10 +124,16 @@ def _prepare_module(job: Job, task: Task[Any]) -> MicroBatcher:
 
 
 def _run_loop(
-    job: Job, name: str, batcher: MicroBatcher, config: Config, reporter: Reporter, refit: Refit | None = None
+    job: Job,
+    name: str,
+    batcher: MicroBatcher,
+    config: Config,
+    reporter: Reporter,
+    refit: Refit | None = None,
+    answers: TrainingAnswers | None = None,
 ) -> None:
     free_caches()
-    trainer = Trainer(batcher, config, job.checkpoints_dir / name, allocation_of(job), reporter, refit)
+    trainer = Trainer(batcher, config, job.checkpoints_dir / name, allocation_of(job), reporter, refit, answers)
     trainer.train(saves_last_step=bool(name))  # so that a later attempt does not train it again
     del trainer  # and the optimizer's state with it
     # What follows must not depend on whether this attempt took the steps, or only loaded their end.

@@ -19,7 +19,7 @@ from retorta_ml.generation.choosing import Decoding
 from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Head, label_loss
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
-from retorta_ml.tasks import LOSS_BYTES
+from retorta_ml.tasks import DISTILLATION_FIGURES, LOSS_BYTES
 from retorta_ml.tasks.divergences import DistillationLoss, kl
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.teacher import Alignment, Teacher, TeacherInput
@@ -49,7 +49,7 @@ class Distillation(TokenTask):
         cache_bytes: int = 0,
     ) -> None:
         super().__init__(student, splits)
-        self.figures = {**self.figures, "kl": "lower", "agreement": "higher"}
+        self.figures = {**self.figures, **DISTILLATION_FIGURES}
         self.teacher_model, self.teacher, self.cache_bytes = teacher, Teacher(teacher.network), cache_bytes
         self.frozen = [teacher.network]
         self.divergence = DistillationLoss(loss, temperature, alpha, shared=0)

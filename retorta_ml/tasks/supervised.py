@@ -21,6 +21,7 @@ from retorta_ml.models.batch import Batch
 from retorta_ml.models.head import ChunkedLoss, Loss, label_loss
 from retorta_ml.models.loading import Model
 from retorta_ml.models.network import Network
+from retorta_ml.tasks import figures_of
 from retorta_ml.tasks.task import Task, add_up
 from retorta_ml.tasks.weighting import weighted
 
@@ -40,10 +41,7 @@ class TokenTask(Task[Encoded]):
     def __init__(self, model: Model, splits: Splits) -> None:
         super().__init__(model.network, {})
         self.model, self.splits = model, splits
-        if self.network.family == "classifier":
-            self.figures = {"loss": "lower", "accuracy": "higher", "macro_f1": "higher"}
-        else:
-            self.figures = {"loss": "lower", "perplexity": "lower", "bits_per_byte": "lower"}
+        self.figures = figures_of(self.network.family)
         full, adapted = (3e-4, 1e-3) if self.network.family == "seq2seq" else (5e-5, 3e-4)
         self.default_lr = adapted if model.adapter else full
 

@@ -1,19 +1,19 @@
 """What the loop needs to be told in order to train anything."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from retorta_ml.evaluation.own_metric import Better as Better
 from retorta_ml.models.batch import to_device
 from retorta_ml.models.head import ChunkedLoss
 from retorta_ml.models.trainable import Trainable
 
 E = TypeVar("E")
 Example_co = TypeVar("Example_co", covariant=True)
-Better = Literal["lower", "higher"]
 
 
 class Dataset(Protocol[Example_co]):
@@ -25,7 +25,7 @@ class Task(Generic[E]):
     """Extend it with a `loss`. The loop owns steps, ranks, precision, memory, checkpoints and stops."""
 
     figures: Mapping[str, Better] = {"loss": "lower"}
-    """What an evaluation gives, and which way is better. Early stopping goes by the first."""
+    """What an evaluation gives, and which way is better. Early stopping goes by the first, or by `train.best_by`."""
     default_lr = 1e-3
     unit = "examples"
     """What `size` counts."""

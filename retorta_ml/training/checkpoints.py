@@ -34,7 +34,7 @@ class TrainerState:
     validated_step: int | None = None
     best_step: int | None = None
     best_loss: float | None = None
-    """The task's first figure, negated if higher is better."""
+    """The figure that is followed, negated if higher is better."""
     validations_since_best: int = 0
     skipped_in_a_row: int = 0
 

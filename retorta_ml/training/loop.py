@@ -3,21 +3,21 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from launcher.api import Config, JobError, Stopped
+from launcher.api import Config, JobError, Stopped, Train
 from retorta_ml.context import Allocation, Reporter
 from retorta_ml.distributed import ranks
 from retorta_ml.distributed.gradients import Replicas, add_up_gradients
 from retorta_ml.distributed.shards import is_sharded
 from retorta_ml.memory.allocator import keep_freed_memory
-from retorta_ml.tasks.task import Task
+from retorta_ml.tasks.task import Better, Task
 from retorta_ml.training.checkpoints import Checkpoints
 from retorta_ml.training.compiling import settle_compiling
 from retorta_ml.training.meter import Meter
@@ -33,6 +33,15 @@ _AMPLE_BYTES_PER_PARAMETER = 64  # four times what weights, gradients and AdamW 
 _DEBUG_EXAMPLES = 8
 
 
+class Answers(Protocol):
+    """Judges a model by what it answers. Its methods may raise `Stopped`."""
+
+    @property
+    def figures(self) -> Mapping[str, Better]: ...
+    def validate(self) -> dict[str, float]: ...
+    def after_training(self, *, has_new_weights: bool) -> None: ...
+
+
 class Trainer:
     """Every rank has one. Whatever one rank could see differently, such as a stop or the time, they agree on."""
 
@@ -44,10 +53,12 @@ class Trainer:
         allocation: Allocation,
         reporter: Reporter,
         refit: Refit | None = None,
+        answers: Answers | None = None,
     ) -> None:
         self._batcher, self._config, self._settings, self._refit = batcher, config, config.train, refit
         self._allocation, self._reporter = allocation, reporter
         self._task = task = batcher.task
+        self._answers, self._followed = answers, _followed_figure(config.train, task, answers)
         self._network = network = task.network
         self._weights = list(network.trained_weights().values())
         self._schedule = plan_schedule(config.train, len(task.data["train"]))
@@ -68,7 +79,8 @@ class Trainer:
             keep_freed_memory()
 
     def train(self, *, saves_last_step: bool = False) -> None:
-        """Leave the network with its final weights, or under early stopping with its best, and test those."""
+        """Leave the network with its final weights, or with its best where a figure is followed, and test those."""
+        first_step = self._state.step
         try:
             self._take_steps()
             if saves_last_step or ranks.from_first(lambda: self._should_save(is_its_step=True, is_last=True)):
@@ -82,9 +94,19 @@ class Trainer:
             self._reporter.event("early_stop", f"at step {last}; keeping step {best}", step=last, best_step=best)
             self._checkpoints.restore_weights(best)
             self._reporter.report(**{f"valid_{name}": value for name, value in self._evaluate("valid", best).items()})
+            if best == 0:
+                self._reporter.warn(
+                    "No step bettered the untrained model, so that is the result: try another train.lr."
+                )
         self._checkpoints.wait()
         if "test" in self._task.data:
             self._evaluate("test", last if best is None else best)
+        if self._answers:
+            self._network.module.zero_grad()
+            try:
+                self._answers.after_training(has_new_weights=last > first_step)
+            except Stopped:
+                self._stop()
 
     def _take_steps(self) -> None:
         state, total_steps = self._state, self._schedule.total_steps
@@ -163,13 +185,14 @@ class Trainer:
             return
         figures = self._evaluate("valid", step)
         state.validated_step = step
-        if self._settings.patience is None:
+        if not self._followed:
             return
-        name, better = next(iter(self._task.figures.items()))
+        name, better = self._followed
         loss = figures[name] if better == "lower" else -figures[name]
-        state.validations_since_best += 1
-        if state.best_loss is None or loss < state.best_loss:
-            state.best_step, state.best_loss, state.validations_since_best = step, loss, 0
+        is_gain = state.best_loss is None or loss < state.best_loss
+        state.validations_since_best = 0 if is_gain else state.validations_since_best + 1
+        if is_gain or loss == state.best_loss:  # a share may stay at 0 for long, while the model does learn
+            state.best_step, state.best_loss = step, loss
             self._checkpoints.save(state)
 
     def _evaluate(self, split: str, step: int) -> dict[str, float]:
@@ -177,9 +200,11 @@ class Trainer:
         seed_torch(self._config.seed, 0, ranks.own())
         try:
             figures = evaluate(self._batcher, self._task.data[split], most, lambda: reporter.stop_requested)
+            self._network.reshard_tables()
+            if split == "valid" and self._answers and self._followed and self._followed[0] not in figures:
+                figures = self._answers.validate() | figures
         except Stopped:
             self._stop()
-        self._network.reshard_tables()
         self._batcher.report_changes(step, reporter)
         if not all(map(math.isfinite, figures.values())):
             raise JobError(
@@ -231,6 +256,14 @@ class Trainer:
         )
         self._reporter.progress(self._state.step, schedule.total_steps)
         return Meter(self._task, schedule, batch_size, self._allocation, self._reporter)
+
+
+def _followed_figure(train: Train, task: Task[Any], answers: Answers | None) -> tuple[str, Better] | None:
+    """What the best checkpoint is chosen by. A training before the main one may lack `best_by`, and takes its first."""
+    figures, asked = {**(answers.figures if answers else {}), **task.figures}, train.followed_figure
+    if asked in figures:
+        return asked, figures[asked]
+    return next(iter(task.figures.items())) if train.patience else None
 
 
 @torch.no_grad()

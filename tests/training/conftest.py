@@ -41,6 +41,7 @@ def train(tmp_path, monkeypatch, models, labelled):
             "train.max_steps=6",
             "train.lr=3e-3",
             "train.samples=0",
+            "eval.examples=0",
             "refit.mode=never",
         ]
         if any("bert" in word for word in words):

@@ -1,0 +1,2 @@
+# Have a model answer a file of prompts.
+name: generate
