@@ -37,6 +37,18 @@ READING_JOB = """
         path = Path(job.settings.source)
         job.report(read="+".join(file.read_text() for file in (sorted(path.iterdir()) if path.is_dir() else [path])))
 """
+COPYING_JOB = """
+    import shutil, time
+    from pathlib import Path
+
+    def check(preflight):
+        preflight.result = "copy.txt"
+
+    def run(job):
+        while job.settings.gate and not Path(job.settings.gate).exists():
+            time.sleep(0.1)
+        shutil.copy(job.config.data.unlabeled, job.path / "copy.txt")
+"""
 
 
 @pytest.fixture
@@ -186,3 +198,15 @@ def test_nothing_connects_unless_asked_and_able(laptop):
     assert laptop.hops.logins("gate") == 0
     shutil.rmtree(laptop.there.parents[1] / ".local")
     assert "not set up" in laptop("status", *THERE, expect=2).stderr
+
+
+def test_prompts_travel_and_a_data_key_waits_for_a_run_there(laptop, tmp_path):
+    laptop.write("conf/job/copy.yaml", "gate: null\n")
+    laptop.write("jobs/copy.py", COPYING_JOB)
+    laptop.write("perguntas.txt", "olá\n")
+    words, gate = (*THERE, "job=copy", "device=cpu"), tmp_path / "gate"
+    laptop(*words, "name=a", "data.unlabeled=perguntas.txt", f"job.gate={gate}")
+    assert "waits in the queue for a" in laptop(*words, "name=b", "data.unlabeled=run:a").stdout
+    gate.touch()
+    laptop(*words, "name=b", "data.unlabeled=run:a", "--wait")
+    assert '{"text": "olá"}' in laptop("data", "run:b", "--json", *THERE).stdout
