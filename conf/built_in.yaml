@@ -3,5 +3,8 @@
 # The job of `plan`, `data` and `fetch`, where the command names none.
 default_job: finetune
 
+# The job whose `chat` serves that verb.
+chat_job: generate
+
 # `doctor` and `env check` look for these. Every run records their versions, with those that its job declares.
 packages: [torch, transformers, tokenizers, peft, bitsandbytes, safetensors, numpy, pyarrow, openpyxl, chardet, ijson, sacrebleu]

@@ -5,7 +5,7 @@ python -m launcher job=generate job.model=run:teacher data.unlabeled=questions.t
 
 import dataclasses
 
-from launcher.api import Config, Estimate, Job, Place, Preflight
+from launcher.api import Chat, Config, Estimate, Job, Place, Preflight
 from retorta_ml import api as ml
 
 
@@ -24,6 +24,10 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
 
 def preview(config: Config, settings: Settings, as_json: bool) -> None:
     ml.show_data(config, settings, "model", as_json=as_json)
+
+
+def chat(config: Config, settings: Settings, options: Chat) -> int:
+    return ml.chat(config, settings, options)
 
 
 def run(job: Job) -> None:

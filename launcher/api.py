@@ -14,12 +14,13 @@ from launcher.config.units import format_bytes, parse_mib
 from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, is_out_of_gpu_memory, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
-from launcher.requests.hooks import Estimate, Place, Preflight
+from launcher.requests.hooks import Chat, Estimate, Place, Preflight
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
 from launcher.text import detect_encoding
 
 __all__ = [
+    "Chat",
     "Config",
     "Data",
     "Estimate",

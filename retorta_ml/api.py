@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 _NAMES_BY_MODULE = {
     "stages.allocation": ["in_allocation"],
+    "stages.chat.start": ["chat"],
     "stages.checks": ["check_refit", "check_training"],
     "stages.export": ["check_export", "export_model", "plan_export"],
     "stages.inference": ["evaluate", "generate"],
@@ -27,6 +28,7 @@ _NAMES_BY_MODULE = {
 
 if TYPE_CHECKING:
     from retorta_ml.stages.allocation import in_allocation as in_allocation
+    from retorta_ml.stages.chat.start import chat as chat
     from retorta_ml.stages.checks import check_refit as check_refit, check_training as check_training
     from retorta_ml.stages.export import (
         check_export as check_export,

@@ -1,6 +1,7 @@
 """All that the layers below `stages` know of the run that they work for."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
@@ -35,6 +36,11 @@ class Reporter(Protocol):
     def report(self, **metrics: Any) -> None: ...
     def remember(self, name: str, value: Any) -> None: ...
     def recall(self, name: str) -> Any: ...
+
+
+def harmless(text: str) -> str:
+    """For a terminal, which would obey control characters. Tabs and line feeds stay."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "\ufffd", text.replace("\r\n", "\n"))
 
 
 def first_line(error: BaseException) -> str:

@@ -51,7 +51,7 @@ _retorta() {
 }
 compdef _retorta retorta
 """
-_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "export", "clean")
+_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "chat", "export", "clean")
 _WITH_KEYS = (None, "plan", "data", "script", "fetch", "env", "doctor", "resume", "export")
 
 

@@ -15,6 +15,7 @@ VERBS = {
     "show": "show a run's config, versions, inputs and use of resources",
     "compare": "rank runs by their held-out figures",
     "report": "write a run or a sweep as one HTML file",
+    "chat": "talk to a model, or have it answer line by line",
     "export": "write a result as a standard Hugging Face folder",
     "clean": "free checkpoints and caches",
     "plan": "show the memory that a run needs, and what each partition can do",

@@ -38,6 +38,8 @@ _HINTS = ("# login:", "# gate:")
 
 
 def main(verb: str | None, words: list[str], command: list[str]) -> int:
+    if verb == "chat":
+        raise RequestError("chat needs a terminal on the cluster, so drop --remote: log in with ssh, and chat there.")
     not_for_there = _SAYS_HOW_TO_CONNECT if verb in _KNOW_CLUSTERS else _NAMES_CLUSTER
     kept = [word for word in words if not not_for_there.match(word)]
     args = make_parser(verb).parse_intermixed_args(kept)

@@ -59,6 +59,10 @@ def default_job() -> str:
     return str(_built_in()["default_job"])
 
 
+def chat_job() -> str:
+    return str(_built_in()["chat_job"])
+
+
 def usual_packages() -> list[str]:
     return list(_built_in()["packages"])
 

@@ -52,6 +52,19 @@ class Preflight:
 
 
 @dataclasses.dataclass(frozen=True)
+class Chat:
+    """What `retorta chat` tells the job that talks, beside the config."""
+
+    cpus: int
+    free_bytes: int
+    """Of the host's memory, within any limit that this process has."""
+    on_login_node: bool
+    is_confirmed: bool
+    """With --yes."""
+    system: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Place:
     """Where a run may land: a partition, or this machine."""
 

@@ -39,7 +39,7 @@ class _Cells:
 
     def __init__(self, columns: Columns, normalize: Sequence[str]) -> None:
         self._columns, self._names, self._may_hold_several = columns, columns.names, columns.may_hold_several
-        self._lower, self._strip = "lower" in normalize, "strip" in normalize
+        self._normalize = normalize
 
     def pair(self, row: Row) -> Example | str:
         prompt, (response, others) = self._prompt(row), self._responses(row)
@@ -93,17 +93,8 @@ class _Cells:
             return Example(messages=[*messages, Message(role="assistant", content=answer)])
         return self.pair(row)
 
-    def _clean(self, value: Any) -> str:
-        """Empty for a blank cell."""
-        text = value if type(value) is str else _as_text(value)
-        if not text.isascii():
-            text = _to_nfc(text)
-        if self._strip or text.isspace():
-            text = text.strip()
-        return text.lower() if self._lower else text
-
     def _cell(self, row: Row, name: str) -> str:
-        return self._clean(_value_of(row, name))
+        return clean_text(_value_of(row, name), self._normalize)
 
     def _with_context(self, row: Row, text: str) -> str:
         if not self._columns.context:
@@ -133,8 +124,8 @@ class _Cells:
             texts = listed_texts(parsed) if self._columns.splits_lists else None
             texts = squad_texts(parsed) if texts is None else texts
         if texts is None:
-            return self._clean(value) or None, None
-        answers = list(dict.fromkeys(filter(None, map(self._clean, texts))))
+            return clean_text(value, self._normalize) or None, None
+        answers = list(dict.fromkeys(filter(None, (clean_text(text, self._normalize) for text in texts))))
         return next(iter(answers), None), answers[1:] or None
 
     def _label(self, row: Row) -> str:
@@ -145,7 +136,17 @@ class _Cells:
     def _messages(self, row: Row) -> list[Message]:
         name = "messages" if self._columns.is_predictions else self._names.get("messages")
         turns = _turns(_value_of(row, name)) if name else []
-        return [Message(role=role, content=self._clean(content)) for role, content in turns]
+        return [Message(role=role, content=clean_text(content, self._normalize)) for role, content in turns]
+
+
+def clean_text(value: Any, normalize: Sequence[str]) -> str:
+    """Empty for a blank cell."""
+    text = value if type(value) is str else _as_text(value)
+    if not text.isascii():
+        text = _to_nfc(text)
+    if "strip" in normalize or text.isspace():
+        text = text.strip()
+    return text.lower() if "lower" in normalize else text
 
 
 def _has_spoken(role: str, messages: list[Message]) -> bool:

@@ -146,10 +146,10 @@ def _of_prompts(header: Sequence[str], data: Data, file: object) -> Columns:
 
 def _as_heading(name: str, file: object) -> str:
     """Without a header, the first prompt would be lost as the column's name."""
-    if len(name.split()) > 3 or name.endswith(("?", ".", "!")):
+    if len(name.split()) > 3 or name.endswith(("?", ".", "!", ":")) or name.startswith("#"):
         raise RequestError(
-            f"{file} begins with {_listed([name])!r}, which looks like a prompt and not like a column's name: "
-            "add the header `prompt` above it, or name the column with data.prompt."
+            f"{file} begins with {_listed([name])!r}, which looks like a prompt or a title, not a column's name: "
+            "add the header `prompt` above the prompts, or name the column with data.prompt."
         )
     return name
 

@@ -28,7 +28,7 @@ def download(
 ) -> Path:
     """The snapshot's folder, whose name is the commit. The hub's client shows the progress, and resumes."""
     cache = Path(constants.HF_HUB_CACHE).expanduser()
-    if needed := _bytes_to_download(repo, kind, revision, patterns, ignore, cache):
+    if needed := bytes_to_download(repo, kind, revision, patterns, ignore):
         free = shutil.disk_usage(next(path for path in (cache, *cache.absolute().parents) if path.exists())).free
         if needed > free:
             raise RequestError(
@@ -41,16 +41,14 @@ def download(
     )
 
 
-def _bytes_to_download(
-    repo: str, kind: Kind, revision: str | None, patterns: list[str], ignore: str | None, cache: Path
-) -> int:
+def bytes_to_download(repo: str, kind: Kind, revision: str | None, patterns: list[str], ignore: str | None) -> int:
     """0 where the hub does not answer: the download then uses the cache, or fails with the better error."""
     try:
         tree = hub.HfApi().list_repo_tree(repo, repo_type=kind, revision=revision, recursive=True)
         files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
     except (OSError, httpx.HTTPError):
         return 0
-    blobs = cache / f"{kind}s--{repo.replace('/', '--')}" / "blobs"
+    blobs = Path(constants.HF_HUB_CACHE).expanduser() / f"{kind}s--{repo.replace('/', '--')}" / "blobs"
     wanted = (files[path] for path in filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=ignore))
     return sum(file.size for file in wanted if not (blobs / (file.lfs.sha256 if file.lfs else file.blob_id)).exists())
 

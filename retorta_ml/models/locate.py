@@ -14,6 +14,7 @@ from retorta_ml.data.examples import Family
 
 _CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".py")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+_WEIGHTS = ("*model*.safetensors", "pytorch_model*.bin")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
 
@@ -97,6 +98,15 @@ class ModelFiles:
     def tokenizer_folder(self) -> Path:
         return self.base.tokenizer_folder if self.base and not _has_tokenizer(self.folder) else self.folder
 
+    def bytes_to_download(self) -> int:
+        """Of the weights. 0 if they are here, or if the hub does not answer."""
+        if not self.revision or _has_weights(self.folder):
+            return 0
+        from retorta_ml.hub import downloads  # with the hub's client, which is slow to import
+
+        sizes = (downloads.bytes_to_download(self.name, "model", self.revision, [kind], "*/*") for kind in _WEIGHTS)
+        return next(filter(None, sizes), 0)
+
     def load_tokenizer(self, *, trust_remote_code: bool) -> Any:
         from transformers import AutoTokenizer  # seconds to import
 
@@ -155,7 +165,7 @@ def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Pa
 
     with downloads.explained(name, "model", revision, f"{key}={name}"):
         folder = fetch(_SMALL_FILES, revision)
-        for pattern in ("*model*.safetensors", "pytorch_model*.bin") if weights else ():
+        for pattern in _WEIGHTS if weights else ():
             if not _has_weights(folder):
                 fetch([pattern], folder.name)
         return folder

@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 import json
-import re
 import sys
 from collections import Counter
 from typing import Any
@@ -13,6 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from launcher.api import Config
+from retorta_ml.context import harmless
 from retorta_ml.data.examples import SHAPES, Example
 from retorta_ml.data.reading import Reader, describe_lists, describe_skipped, open_reader, open_readers
 from retorta_ml.data.splits import survey
@@ -56,7 +56,7 @@ def _describe_questions(name: str, reader: Reader) -> str:
     counts += f"{references[1] + references[2]:,} with a reference, {references[2]:,} with several"
     first = next(iter(reader))
     lines = [counts, f"  The first asks: {first.question()}", *(f"  Right: {text}" for text in first.references())]
-    return _harmless("\n".join(lines))
+    return harmless("\n".join(lines))
 
 
 def _show_training(console: Console, config: Config, train: Reader, settings: Any, key: str) -> None:
@@ -96,13 +96,9 @@ def _histogram(lengths: list[int]) -> list[str]:
     ]
 
 
-def _harmless(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
-
-
 def _highlight(encoder: Encoder, example: Example, encoded: Encoded) -> Text:
     def decode(ids: list[int]) -> str:
-        return _harmless(encoder.tokenizer.decode(ids))
+        return harmless(encoder.tokenizer.decode(ids))
 
     inputs, targets = encoded.inputs.tolist(), encoded.targets.tolist()
     if encoder.family != "causal":

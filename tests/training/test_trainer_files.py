@@ -59,6 +59,14 @@ def test_steps_that_were_redone_appear_once(train):
     assert curves(run) == curves(train(*words, "name=whole"))
 
 
+def test_the_best_metric_is_the_followed_figure(train):
+    run = train(*RUN, "train.best_by=valid_chrf", "eval.examples=2", "generate.max_new_tokens=4")
+    state = read(run, "trainer_state.json")
+    followed = [entry["eval_chrf"] for entry in state["log_history"] if "eval_chrf" in entry]
+    assert (len(followed), state["best_metric"]) == (3, max(followed))
+    assert read(run, "all_results.json")["eval_chrf"] == read(run, "metrics.json")["valid_chrf"]
+
+
 def test_the_best_step_and_the_test_figures(train):
     run = train(*RUN, "train.lr=1", "train.patience=1", f"data.train={tiny.SAMPLE}", f"data.test={tiny.SAMPLE}")
     state, results, metrics = (read(run, name) for name in ("trainer_state.json", "all_results.json", "metrics.json"))

@@ -1,0 +1,1 @@
+"""`retorta chat`: a model that answers in the terminal, or line by line."""
