@@ -129,6 +129,8 @@ def _differences(own: _HeldOut, usual: _HeldOut) -> list[str]:
         return []
     ours, theirs = dict(own.settings), dict(usual.settings)
     keys = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+    if own.digest and usual.digest:  # answers are judged against whole references
+        keys = [key for key in keys if key != "data.max_length"]
     sources = [key for key in keys if key in ("data.valid", "data.test")] or [k for k in keys if k == "data.train"]
     # Of the same split, a smaller sample is a part of a larger one.
     is_other_sample = own.digest and usual.digest and (own.rows == usual.rows or own.available != usual.available)
@@ -146,8 +148,8 @@ def _held_out(history: History, by: str | None) -> _HeldOut | None:
     found |= {f"data.{key}": settings.get(f"data.{key}") for key in _READING_KEYS}
     if source == "data.train" and tokens:
         found |= {"seed": settings["seed"], "the number held out": tokens["examples"] + tokens["dropped"]}
-    answers = history.evaluations[split] if by in history.qualities else None
-    if not answers and (tokens.get("truncated") or tokens.get("dropped")):
+    if tokens.get("truncated") or tokens.get("dropped"):
         found["data.max_length"] = settings["data.max_length"]
+    answers = history.evaluations[split] if by in history.qualities else None
     deciding = tuple((key, format_setting(value)) for key, value in found.items())
     return _HeldOut(deciding, answers.digest, answers.rows, answers.available) if answers else _HeldOut(deciding)

@@ -11,7 +11,7 @@ _HIGHER_IS_BETTER = re.compile(
     r"(^|_)(acc|accuracy|f1|agreement|precision|recall|au(ro)?c|bleu|rouge\w*|chrf|match|score|reward|top\d+|r2|m?iou"
     r"|map|dice)($|_)"
 )
-_SPLIT_IN_TITLE = re.compile(r"^(Validation |Test |valid_|test_)")
+_SPLIT_IN_TITLE = re.compile(r"^(Validation |Test |valid_|test_)|, (validation|test)$")
 _LOSS = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl)($|_)")
 _FLAW = re.compile(r"(^|_)(empty|unfinished|repeating)_share$")
 _LOWER_IS_BETTER = re.compile(rf"{_LOSS.pattern}|{_FLAW.pattern}|(^|_)(error|r?mse|mae|wer|cer|parameters)($|_)")
@@ -40,7 +40,7 @@ class Figure:
 
     @property
     def short_title(self) -> str:
-        """Without the split, which some labels begin with."""
+        """Without the split, which some labels name."""
         title = _SPLIT_IN_TITLE.sub("", self.title)
         return title.capitalize() if self.label and title != self.label and title.islower() else title
 

@@ -30,8 +30,12 @@ _LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     "'": r"\textquotesingle{}",
     '"': r"\texttt{\char34}",  # babel makes it a command in Portuguese, and the default encoding lacks it
     "±": r"$\pm$",
+    "«": r"$\ll$",
+    "»": r"$\gg$",
     "…": r"\dots{}",
 }
+# What pdfLaTeX sets without a package. It stops at any other character.
+_PDFLATEX = re.compile(r"(?![ÐðĐđŊŋÞþĄąĘęĮįŲųĦħĸĿŀŉŦŧ])[ -\u017e\u2013\u2014\u2018\u2019\u201c\u201d€]")
 _LATEX_LIGATURE = re.compile(r"([-,])(?=\1)")
 _LATEX_OPENING = r"""{% The table uses booktabs and graphicx if they are loaded, and needs neither.
 \providecommand{\toprule}{\hline}\providecommand{\midrule}{\hline}\providecommand{\bottomrule}{\hline}%
@@ -123,8 +127,8 @@ def _latex_row(cells: Iterable[str]) -> str:
 
 
 def _latex_character(character: str) -> str:
-    """pdfLaTeX stops at a character beyond the Latin alphabets, so there its code stands for it."""
-    if character in _LATEX or character <= "\u017e" or character in "\u2013\u2014\u2018\u2019\u201c\u201d€":
+    """Where the engine cannot set a character, its code stands for it."""
+    if character in _LATEX or _PDFLATEX.match(character):
         return _LATEX.get(character, character)
     return rf"\ifdefined\Umathcode {character}\else(U+{ord(character):04X})\fi{{}}"
 
