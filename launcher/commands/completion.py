@@ -117,8 +117,6 @@ def _candidates(verb: str | None, words: list[str], begun: str) -> Iterator[str]
     if words == ["env"] and "=" not in begun and not begun.startswith("+"):
         yield from ACTIONS
         return
-    if verb == "chat":
-        yield from _names(words, with_sweeps=False)
     if verb in _WITH_RUNS:
         yield from _names(words)
         if begun:
