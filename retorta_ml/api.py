@@ -15,6 +15,7 @@ _NAMES_BY_MODULE = {
     "stages.inference": ["evaluate", "generate"],
     "stages.inference_checks": ["InferenceSettings", "check_inference", "plan_inference"],
     "stages.inputs": ["Teaching", "TrainingSettings", "fetch", "read_data"],
+    "stages.lm_eval": ["check_lm_eval", "run_lm_eval"],
     "stages.models": ["load_for_inference", "load_model", "load_student_and_teacher", "save_model"],
     "stages.planning": ["plan_training"],
     "stages.preview": ["show_data"],
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
         fetch as fetch,
         read_data as read_data,
     )
+    from retorta_ml.stages.lm_eval import check_lm_eval as check_lm_eval, run_lm_eval as run_lm_eval
     from retorta_ml.stages.models import (
         load_for_inference as load_for_inference,
         load_model as load_model,

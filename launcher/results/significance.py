@@ -6,6 +6,7 @@ figure. So nothing here knows a metric. NumPy is imported late, as most commands
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.runs.folder import RunFolder
@@ -95,8 +96,9 @@ def _sign_test(wins: int, rows: int) -> float:
 
 
 def _read_table(run: RunFolder, split: str, name: str) -> "NDArray[Any] | None":
-    path = run.path / "scores" / f"{split}.npy"
-    if not path.is_file():
+    """A figure with rows of its own, as a benchmark has, is in a file of its own."""
+    paths = (run.path / "scores" / f"{stem}.npy" for stem in (f"{split}_{name}", split))
+    if not (path := next(filter(Path.is_file, paths), None)):
         return None
     import numpy as np
 

@@ -1,9 +1,10 @@
-"""Writing a run's predictions. See docs/run-folder.md."""
+"""Writing a run's predictions and scores. See docs/run-folder.md."""
 
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import struct
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,6 +49,23 @@ def encode_prediction(prediction: Prediction, scores: Mapping[str, float]) -> by
         "scores": scores or None,
     }
     return encode_json({key: value for key, value in row.items() if value is not None})
+
+
+def store_evaluation(run: Path, key: str, entry: dict[str, Any]) -> None:
+    path = run / "evaluation.json"
+    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    with whole_file(path) as file:
+        file.write(encode_json(stored | {key: entry}, indent=2))
+
+
+def write_row_values(file: IO[bytes], figures: Sequence[str], count: int, rows: Iterable[Sequence[float]]) -> None:
+    """As a NumPy table, which paired tests read. Each of so many rows is its key, and its value of each figure."""
+    from numpy.lib.format import write_array_header_1_0  # which submission does without
+
+    fields = [("row key", "<u8"), *((name, "<f8") for name in figures)]
+    write_array_header_1_0(file, {"descr": fields, "fortran_order": False, "shape": (count,)})
+    layout = struct.Struct(f"<Q{len(figures)}d")
+    file.writelines(layout.pack(*row) for row in rows)
 
 
 def write_predictions(path: Path, predictions: Iterable[Prediction]) -> dict[str, float]:

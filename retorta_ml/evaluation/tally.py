@@ -4,17 +4,15 @@ import collections
 import hashlib
 import json
 import pickle
-import struct
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
-
-from numpy.lib.format import write_array_header_1_0
 
 from retorta_ml.data.examples import Example, Prediction
 from retorta_ml.evaluation.chrf import Chrf
 from retorta_ml.evaluation.confusion import Confusion
 from retorta_ml.evaluation.faults import FAULTS
+from retorta_ml.evaluation.files import write_row_values
 from retorta_ml.evaluation.intervals import Figure, Moments
 from retorta_ml.evaluation.metrics import ROW_SCORES
 from retorta_ml.evaluation.own_metric import Better, Score
@@ -74,16 +72,16 @@ class FullTally(Tally):
         return f"{self._key_sum % 2**64:016x}"
 
     def finish(self, table: IO[bytes], alive: Callable[[], None]) -> dict[str, Figure]:
-        """Write a NumPy table, with each row's key and its value of each figure. Return the figures."""
-        fields = [(name, "<f8") for name in self.figures]
-        write_array_header_1_0(
-            table, {"descr": [("row key", "<u8"), *fields], "fortran_order": False, "shape": (self.rows,)}
-        )
-        layout, moments = struct.Struct(f"<Q{len(fields)}d"), {name: Moments() for name in self.figures}
-        for key, values in self._row_values(alive):
-            table.write(layout.pack(key, *(values[name] for name in self.figures)))
-            for name, moment in moments.items():
-                moment.add(values[name])
+        """Write the rows' values to `table`, and return the figures."""
+        moments = {name: Moments() for name in self.figures}
+
+        def rows() -> Iterator[list[float]]:
+            for key, values in self._row_values(alive):
+                for name, moment in moments.items():
+                    moment.add(values[name])
+                yield [key, *(values[name] for name in self.figures)]
+
+        write_row_values(table, list(self.figures), self.rows, rows())
         return {name: self._with_interval(name, value, moments[name]) for name, value in self.values().items()}
 
     def _with_interval(self, name: str, value: float, moments: Moments) -> Figure:

@@ -1,19 +1,17 @@
 """Judging what a model answered: the figures with their intervals, the run's files of them, and the warnings."""
 
 import dataclasses
-import json
 import math
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from launcher.api import Job
 from retorta_ml.data.examples import Example, Family, Prediction
 from retorta_ml.evaluation.confusion import Confusion
 from retorta_ml.evaluation.faults import FAULTS, warn_of_answers as warn_of_answers
 from retorta_ml.evaluation.files import (
-    encode_json,
     encode_prediction,
+    store_evaluation,
     whole_file,
     write_predictions as write_predictions,
 )
@@ -80,7 +78,8 @@ class Judge:
 
         entry = dict(predictions=file, rows=tally.rows, available=available, digest=tally.digest)
         entry |= dict(seen_in_training=seen_in_training, figures=_as_json(figures))
-        self._store(split, entry | (tally.pool.describe(self._labels) if isinstance(tally.pool, Confusion) else {}))
+        by_class = tally.pool.describe(self._labels) if isinstance(tally.pool, Confusion) else {}
+        store_evaluation(job.path, split, entry | by_class)
         values, values_before = tally.values(), untrained.values()
         job.report(
             **{f"{split}_{name}": value for name, value in values.items()},
@@ -92,12 +91,6 @@ class Judge:
 
     def _tally(self) -> Tally:
         return Tally(self.figures, self._own, of_classes=self._of_classes)
-
-    def _store(self, split: str, entry: dict[str, Any]) -> None:
-        path = self._job.path / "evaluation.json"
-        stored = json.loads(path.read_bytes()) if path.exists() else {}
-        with whole_file(path) as file:
-            file.write(encode_json(stored | {split: entry}, indent=2))
 
     def _announce(self, split: str, figures: Mapping[str, Figure], rows: int, available: int, before: Scores) -> None:
         shown = [

@@ -23,6 +23,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit = _digest(b"".join(files.values()))
         if action == "resolve" and repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repo]}":
             return self.reply(401, "", {"X-Error-Code": "GatedRepo"})
+        if action == "resolve" and name not in files:
+            return self.reply(404, "", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if action == "resolve":
             return self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": _digest(files[name])})
         if action == "tree":
