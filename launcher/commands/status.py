@@ -7,6 +7,7 @@ from pathlib import Path
 
 from launcher.commands.arguments import add_run_arguments, select_runs
 from launcher.commands.output import print_json, print_result
+from launcher.results.history import History
 from launcher.results.tables import format_table
 from launcher.results.usage import usage_rows
 from launcher.runs.folder import Attempt, RunFolder
@@ -42,12 +43,18 @@ def main(args: argparse.Namespace) -> int:
 
 def _print_story(status: Status) -> None:
     print_result(status)
+    run = RunFolder(Path(status.path))
+    has_steps = not History(run, status).only_answers
     for attempt in status.attempts:
         began = time.strftime("%m-%d %H:%M", time.localtime(attempt.started))
         took = f" for {_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
-        steps = "" if attempt.last_step is None else f", steps {attempt.first_step} to {attempt.last_step}"
+        steps = (
+            f", steps {attempt.first_step} to {attempt.last_step}"
+            if has_steps and attempt.last_step is not None
+            else ""
+        )
         print(f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}")
-    if not status.is_live and (usage := usage_rows(RunFolder(Path(status.path)))):
+    if not status.is_live and (usage := usage_rows(run)):
         print(f"\n{format_table(list(usage.items()))}")
 
 

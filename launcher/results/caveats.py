@@ -94,7 +94,8 @@ def _lacking(histories: Sequence[History], by: Figure) -> Iterator[Caveat]:
     answered = [history for history in completed if history.qualities]
     fix = "`retorta job=evaluate job.model=run:NAME data.test=FILE` judges the answers of any run"
     if lacking := [history for history in completed if by.name not in history.figures]:
-        advice = f" {fix}." if any(by.name in history.qualities for history in answered) else ""
+        is_unjudged = any(split_of(by.name) not in history.evaluations for history in lacking)
+        advice = f" {fix}." if is_unjudged and any(by.name in history.qualities for history in answered) else ""
         yield Caveat(f"Not ranked, for lack of {by.name}: {name_runs(lacking)}.{advice}", lacking)
     silent = [history for history in completed if by.name in history.figures and not history.qualities]
     if answered and silent and is_loss(by.name):

@@ -155,7 +155,7 @@ def _spans(history: History) -> list[Span]:
         is_running = attempt is status.attempts[-1] and status.state == "running" and not attempt.outcome
         end = time.time() if is_running else end_of(attempt, history.events)
         summary = f"Attempt {attempt.number} on {attempt.node}, {format_seconds(end - attempt.started)}"
-        if attempt.last_step:
+        if attempt.last_step and not history.only_answers:
             summary += f", from step {attempt.first_step or 0:,} to {attempt.last_step:,}"
         cause = (attempt.cause or "") + (f" Retorta {attempt.change}." if attempt.change else "")
         outcome = "running" if is_running else attempt.outcome or "failed"

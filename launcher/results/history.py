@@ -69,7 +69,7 @@ class History:
         return list(self.described.values() or USUAL_FIGURES)
 
     def figure(self, name: str) -> Figure:
-        return self.described.get(name) or Figure(name, guess_direction(name))
+        return self.described.get(name) or Figure(name, guess_direction(name), is_share=is_flaw(name))
 
     @functools.cached_property
     def evaluations(self) -> dict[str, Evaluation]:

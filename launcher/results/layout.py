@@ -105,6 +105,7 @@ def _main_figures(comparison: Comparison, is_brief: bool) -> list[str]:
     if not (qualities and comparison.by):
         return sorted(names, key=lambda name: (name != names[0], split_of(name) == "test"))
     by, split = comparison.by.name, split_of(comparison.by.name)
+    names = [name for name in names if any(name in row.figures and by in row.figures for row in comparison.rows)]
     own = [name for name in names if split_of(name) == split]
     answers = [name for name in own if name in qualities]
     if is_brief:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import itertools
 import re
+import textwrap
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -160,7 +161,7 @@ def _draw_matrix(matrix: Matrix, axes: Axes) -> None:
             if count := matrix.counts[row][column]:
                 ink = "white" if shares[row][column] > 0.6 else "black"
                 axes.text(column, row, str(count), ha="center", va="center", color=ink, fontsize=points)
-    labels = [_label(label, 20) for label in matrix.labels]
+    labels = [textwrap.fill(_label(label, 40 if size <= 8 else 22), 22) for label in matrix.labels]
     slanted: dict[str, Any] = dict(rotation=45 if size <= 15 else 90, ha="right", rotation_mode="anchor")
     slanted |= {"va": "center"} if size > 15 else {}
     axes.set_xticks(range(size), labels, **(slanted if size * max(map(len, labels)) > 36 else {}))

@@ -19,7 +19,7 @@ from launcher.results.curves import make_curves
 from launcher.results.figures import SHARE, SPLITS, Figure, format_figure, is_flaw, split_of
 from launcher.results.history import History
 from launcher.results.interval_charts import make_interval_charts
-from launcher.results.layout import lay_out_runs
+from launcher.results.layout import Table, lay_out_runs
 from launcher.results.settings import brief_setting
 from launcher.results.usage import format_seconds, read_usage, usage_rows
 
@@ -55,7 +55,7 @@ def render_report(title: str, comparison: Comparison) -> str:
         subtitle=_describe(histories[0]) if len(set(map(_describe, histories))) == 1 else "",
         version=__version__,
         written=f"{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        ranking=None if is_one else lay_out_runs(comparison),
+        ranking=None if is_one else _ranking(comparison),
         rows=comparison.rows,
         tiles=_tiles_of_one(histories[0]) if is_one else _tiles_of_many(comparison),
         interval_charts=make_interval_charts(comparison),
@@ -76,6 +76,13 @@ def check_replaceable(path: Path) -> None:
                 return
     if path.exists():
         raise RequestError(f"{path} exists and is not a report: choose another file with --to.")
+
+
+def _ranking(comparison: Comparison) -> Table:
+    """Less the other figures of the same answers, whose charts follow it."""
+    table, by = lay_out_runs(comparison), comparison.by.name if comparison.by else None
+    charted = {name for h in comparison.histories for name in h.qualities if split_of(name) == split_of(by)} - {by}
+    return dataclasses.replace(table, columns=[column for column in table.columns if column.name not in charted])
 
 
 def _answers(comparison: Comparison) -> tuple[SideBySide | None, list[SideBySide | None]]:
@@ -115,7 +122,7 @@ def _tiles_of_one(history: History) -> list[Tile]:
     # The figures of answers have a chart, so only the first of each split is repeated here.
     firsts = {split_of(name): name for name in reversed(history.qualities)}.values()
     charted = [name for name in figures if name not in firsts and (name in history.qualities or is_flaw(name))]
-    tiles = [_figure_tile(figure, history) for figure in headlines if figure.name not in charted][:4]
+    tiles = [_figure_tile(figure, history) for figure in headlines if figure.name not in charted][: 3 if firsts else 4]
     if "parameters" in figures:
         others = {name.removesuffix("_parameters"): n for name, n in figures.items() if name.endswith("_parameters")}
         remark = ", ".join(f"{whose} {_count(count)}" for whose, count in others.items())
@@ -146,9 +153,8 @@ def _tiles_of_many(comparison: Comparison) -> list[Tile]:
 def _figure_tile(figure: Figure, history: History) -> Tile:
     before = history.figures.get(f"{figure.name}_before")
     interval = figure.format_interval(history.intervals.get(figure.name))
-    remark = interval if before is None else f"{interval} from {figure.format(before)}".lstrip()
-    label = figure.full_title if figure.name in history.qualities else figure.title
-    return Tile(label, figure.format(history.figures[figure.name]), remark)
+    remark = interval if before is None else f"{interval}\nfrom {figure.format(before)}".lstrip()
+    return Tile(figure.title, figure.format(history.figures[figure.name]), remark)
 
 
 def _count(parameters: float) -> str:

@@ -85,6 +85,7 @@ def test_the_keys_figures_and_runs_at_hand_are_offered(retorta, judged, monkeypa
     assert complete(["compare", "--over"], "se") == ["seed"]
     assert complete(["compare", "--columns"], "train.lr,test_ro") == ["train.lr,test_rouge_l"]
     assert complete(["report", "--plots"], "") == []
+    assert complete(["chat"], "go") == ["good"]
 
 
 @pytest.mark.parametrize("words", [["job=script", "--"], ["job=nothing"], ["status", "runs_dir="]])
