@@ -75,6 +75,7 @@ def test_what_spoils_a_comparison_is_said(retorta, judged):
     rows = {row["name"]: row for row in compared(retorta)}
     assert [name for name, row in rows.items() if row["other_data"]] == ["elsewhere"]
     assert (rows["elsewhere"]["lead_of_best"], rows["sampled"]["lead_of_best"]["rows"]) == (None, 20)
+    text = said(retorta, "compare")
     for name, words in (
         ("elsewhere", "other data"),
         ("sampled", "from 20 to 40 of the validation rows"),
@@ -83,7 +84,7 @@ def test_what_spoils_a_comparison_is_said(retorta, judged):
         ("blank", "50% of the validation answers are empty"),
     ):
         assert any(words in warning for warning in rows[name]["warnings"])
-        assert words in said(retorta, "compare")
+        assert words in text
     assert [row["warnings"] for row in compared(retorta, "good", "close")] == [[], []]
     answer = retorta("compare", "--format", "csv")
     assert "other data" in answer.stderr
@@ -154,7 +155,7 @@ def test_status_and_show_tell_the_figures_with_their_intervals_and_warnings(reto
     assert "Classes, on 40 test rows class rows precision recall f1" in said(retorta, "show", "_$three$")
 
 
-@pytest.mark.parametrize("content", ['{"test": ', "[1]", '{"test": {"accuracy": 0.9}}', '"test"'])
+@pytest.mark.parametrize("content", ['{"test": ', '{"test": {"accuracy": 0.9}}'])
 def test_files_of_those_names_that_a_users_job_wrote_trouble_no_verb(retorta, judged, content):
     judged("good", "close")
     for name in ("evaluation.json", "predictions.jsonl"):

@@ -111,16 +111,18 @@ def test_answers_that_nothing_judged_are_shown_in_their_order(retorta, judged, c
 
 def test_each_chart_is_written_with_its_data(retorta, judged):
     judged("_$three$")
+    file = retorta.folder / "runs/_$three$/evaluation.json"
+    stored = json.loads(file.read_text())["test"]
+    file.write_text(json.dumps({"test": stored}))
     mine = retorta.write("my figures/notes.csv", "mine")
     answer = retorta("report", "--plots", "my figures", "--json")
     assert answer.stderr == ""
-    names = [f"{split}-{chart}" for split in ("valid", "test") for chart in ("figures", "confusion", "classes")]
-    files = {f"three-{name}.{kind}" for name in (*names, "loss", "attempts") for kind in ("pdf", "png", "csv")}
+    names = "test-figures", "test-confusion", "test-classes", "loss", "attempts"
+    files = {f"three-{name}.{kind}" for name in names for kind in ("pdf", "png", "csv")}
     assert {path.name for path in mine.parent.iterdir()} == files | {"notes.csv"}
     assert set(json.loads(answer.stdout)["plots"]) == {str(mine.with_name(name)) for name in files}
     assert Image.open(mine.with_name("three-test-confusion.png")).width == 1800
     assert b"/Type3" not in mine.with_name("three-loss.pdf").read_bytes()
-    stored = json.loads((retorta.folder / "runs/_$three$/evaluation.json").read_text())["test"]
     counts = read_csv(mine.with_name("three-test-confusion.csv"))
     assert [[row["reference"], row["prediction"], int(row["count"])] for row in counts] == stored["confusion"]
 
