@@ -45,5 +45,5 @@ cuda: install
 	$(STAND_IN) -m benchmarks.gpu_memory --layers 6 compiled Qwen
 
 cuda-quick: install
-	$(STAND_IN) -m pytest -m gpu tests/training -k "main_job or float64 or one_call or allocator"
+	$(STAND_IN) -m pytest -m gpu tests/training -k "main_job or float64 or one_call or allocator or gpu_once"
 	$(STAND_IN) -m benchmarks.gpu_memory --layers 3 Qwen ^compiled ^teacher,

@@ -2,7 +2,8 @@
 
     python -m benchmarks DATA WORK [NAME ...]
 
-DATA holds `gsm8k/` and `portuguese/`, each with train.jsonl and test.jsonl; docs/benchmarks.md says what they are.
+DATA holds `gsm8k/` and `portuguese/`, each with train.jsonl and test.jsonl, and `instructions/instructions.json`;
+docs/benchmarks.md says what they are.
 WORK is a folder for the runs. `launching`, `submitting` and `chaos` start a Slurm of their own, and `chaos` needs root.
 """
 
@@ -22,6 +23,8 @@ def commands(data: Path, work: Path) -> dict[str, list[object]]:
         "submitting": ["submitting", "--data", data / "portuguese/train.jsonl"],
         "chaos": ["chaos", "tiny", work / f"chaos-{time.time():.0f}"],
         "speed": ["speed", data / "gsm8k/train.jsonl"],
+        "generation": ["generation", "speed", data / "instructions/instructions.json"],
+        "generation-memory": ["generation", "memory"],
         "learning": ["learning", data / "gsm8k", work / "learning", *quickly],
         "vocabulary": ["vocabulary", data],
         "refit": ["refit", data / "portuguese", work / "refit", *quickly],

@@ -81,6 +81,7 @@ def _call(*command: str) -> None:
 def _submit(folder: Path, name: str, *words: str) -> subprocess.Popen[bytes]:
     where = "+cluster=carbono env=current device=cpu partition=metano gpus=0 nodes=2 cpus=1 mem=4G"
     how = f"job=finetune refit.mode=never train.samples=0 train.logging_steps=1 train.save_steps={_SAVE_STEPS}"
+    how += " eval.examples=0"
     command = [sys.executable, "-m", "launcher", *where.split(), *how.split(), f"runs_dir={folder}", f"name={name}"]
     return subprocess.Popen([*command, "recovery.hang_after=20s", *words, "--wait"], stdout=subprocess.DEVNULL)
 
@@ -124,7 +125,7 @@ def _report(target: Target, kinds: list[str], total_steps: int) -> None:
     print(f"{len(started)} attempts, for {total_steps} steps with a checkpoint every {_SAVE_STEPS}")
 
 
-def _tiny_model(folder: Path) -> str:
+def tiny_model(folder: Path) -> str:
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
     return str(__import__("tiny").Shelf(folder)["gpt2"])
 
@@ -138,7 +139,7 @@ def main() -> None:
     args = parser.parse_args()
     folder, total_steps = args.folder.resolve(), args.faults * _STEPS_PER_FAULT
     folder.mkdir(parents=True)
-    words = f"job.model={_tiny_model(folder) if args.model == 'tiny' else args.model}", f"train.max_steps={total_steps}"
+    words = f"job.model={tiny_model(folder) if args.model == 'tiny' else args.model}", f"train.max_steps={total_steps}"
     with running_sandbox("--set", "KillWait=30") as sandbox, contextlib.ExitStack() as stack:
         if _submit(folder, "calm", *words).wait():
             sys.exit(f"The undisturbed run failed: see {folder}/calm.")

@@ -70,7 +70,7 @@ def measured_row(settings: list[str]) -> tuple[int, int]:
     root = Path(__file__).resolve().parent.parent
     with tempfile.TemporaryDirectory() as folder:
         words = ["job=finetune", "cluster=local", "device=cpu", "cpus=1", "name=run", f"runs_dir={folder}"]
-        words += ["train.max_steps=2", "train.batch_size=16", "train.samples=0", "data.valid_max=2"]
+        words += ["train.max_steps=2", "train.batch_size=16", "train.samples=0", "eval.examples=0", "data.valid_max=2"]
         words += ["refit.mode=never", *settings]
         if _BERT in settings:
             rows = map(json.loads, (root / "retorta_ml/data/sample.jsonl").read_text(encoding="utf-8").splitlines())

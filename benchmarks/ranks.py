@@ -15,7 +15,15 @@ from safetensors.torch import load_file
 from benchmarks.runs import events, launch
 
 _LAYOUTS = {"one rank": (1, "auto"), "DDP": (2, "ddp"), "FSDP2": (2, "fsdp")}
-_RUN = ["job=finetune", "cpus=1", "refit.mode=never", "data.valid_max=2", "train.lora_rank=0", "train.optimizer=adamw"]
+_RUN = [
+    "job=finetune",
+    "eval.examples=0",
+    "cpus=1",
+    "refit.mode=never",
+    "data.valid_max=2",
+    "train.lora_rank=0",
+    "train.optimizer=adamw",
+]
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 def launch(runs_dir: Path, name: str, *words: str) -> dict[str, Any]:
     """The finished run's status, with its events. A run that has already finished is only read."""
     command = [sys.executable, "-m", "launcher", "cluster=local", f"runs_dir={runs_dir}", f"name={name}", "--json"]
-    result = subprocess.run([*command, "train.samples=0", *words], capture_output=True, text=True)
+    result = subprocess.run([*command, "train.samples=0", "eval.examples=0", *words], capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
     status = json.loads(result.stdout)

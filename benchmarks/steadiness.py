@@ -47,7 +47,14 @@ def prepare(folder: Path) -> list[str]:
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="1").save_pretrained(folder / "model")
     data = write_rows(folder / "train.jsonl", "causal", random.Random(0).choices(range(10, 200), k=900))
-    job = ["job=finetune", f"job.model={folder}/model", f"data.train={data}", "data.valid_max=2", "refit.mode=never"]
+    job = [
+        "job=finetune",
+        f"job.model={folder}/model",
+        f"data.train={data}",
+        "data.valid_max=2",
+        "refit.mode=never",
+        "eval.examples=0",
+    ]
     return [*job, "device=cpu", "train.batch_size=2"]
 
 

@@ -58,7 +58,7 @@ def check_best_by(config: Config, figures: Collection[str]) -> None:
     train = config.train
     if train.best_by and train.followed_figure not in figures:
         cause = "would choose by the test rows" if train.best_by.startswith("test_") else "is no figure of this run"
-        raise RequestError(f"train.best_by={train.best_by} {cause}: {suggest(train.followed_figure, figures)}")
+        raise RequestError(f"train.best_by={train.best_by} {cause}: {suggest(train.followed_figure, set(figures))}")
 
 
 def _check_figures(preflight: Preflight, family: Family, data: DataSample, own: Collection[str]) -> None:

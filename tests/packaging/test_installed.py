@@ -54,7 +54,9 @@ def test_both_commands_run_jobs_and_one_the_main_job(origin, trainer, tmp_path_f
     retorta.write("conf/job/distill.yaml", f"teacher: {models['gpt2-teacher']}\nstudent: {models['gpt2']}\n")
     commands = {"script": [environment / "bin/retorta"], "module": [python, "-m", "launcher"]}
     retorta.command = commands[trainer]
-    retorta("job=distill", "train.max_steps=2", "train.samples=0", "device=cpu", "cpus=1", "name=main")
+    retorta(
+        "job=distill", "train.max_steps=2", "train.samples=0", "eval.examples=0", "device=cpu", "cpus=1", "name=main"
+    )
     assert (retorta.folder / "runs/main/model/model.safetensors").exists()
     for seed, retorta.command in enumerate(commands.values()):
         assert "counted 2" in retorta("job=count", "device=cpu", f"seed={seed}").stdout

@@ -8,7 +8,14 @@ from safetensors.numpy import load_file
 
 from support import ON_CARBONO, Retorta, wait_until
 
-TRAINING = ("job=finetune", "train.max_steps=36", "train.save_steps=4", "train.logging_steps=1", "train.samples=0")
+TRAINING = (
+    "job=finetune",
+    "train.max_steps=36",
+    "train.save_steps=4",
+    "train.logging_steps=1",
+    "train.samples=0",
+    "eval.examples=0",
+)
 TRAINING += ("train.lr=3e-3", "train.micro_batch=4", "refit.mode=never")
 
 

@@ -186,7 +186,7 @@ def test_a_second_script_for_a_failed_run_brings_its_own_settings(cluster):
 
 def test_a_refit_near_the_memory_limit_is_skipped_and_the_job_completes(cluster, models):
     words = "job=finetune", f"job.model={models['gpt2']}", "train.max_steps=130", "refit.every_samples=1000"
-    words += "refit.mode=always", "train.samples=0"
+    words += "refit.mode=always", "train.samples=0", "eval.examples=0"
     cluster(*ON_CARBONO, *words, "name=ample", "mem=1500M", "--wait")  # with more, it would keep what it frees
     _, at_the_mark = cluster.events("ample", "refit_done")
     # By hand, since the plan would not let a job be submitted this near to its limit.

@@ -204,7 +204,14 @@ def test_commands_at_the_same_moment_submit_one_job(cluster):
 
 @pytest.mark.warm_workers
 def test_a_student_is_checked_by_its_teachers_base_and_learns_from_the_result(cluster, models):
-    quick = (*ON_CARBONO, "train.max_steps=2", "train.samples=0", "refit.mode=never", "data.max_length=128")
+    quick = (
+        *ON_CARBONO,
+        "train.max_steps=2",
+        "train.samples=0",
+        "eval.examples=0",
+        "refit.mode=never",
+        "data.max_length=128",
+    )
     cluster(*SCRIPT, "name=first", *gated(cluster))
     cluster(*quick, "job=finetune", "name=teacher", "after=first", f"job.model={models['gpt2-teacher']}")
     student = (*quick, "job=distill", "name=student", "job.teacher=run:teacher")

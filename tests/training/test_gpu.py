@@ -23,12 +23,22 @@ def test_the_main_job_completes_with_no_network(retorta, models):
     retorta.environment |= {"HF_HUB_OFFLINE": "1"}
     retorta.environment.pop("USE_HUB_KERNELS", None)
     words = f"job.teacher={models['llama-teacher']}", f"job.student={models['llama']}", "train.max_steps=8"
-    retorta("job=distill", *words, "device=cuda", "train.lr=3e-3", "train.samples=1", "data.valid_max=4", "name=a")
+    retorta(
+        "job=distill",
+        *words,
+        "device=cuda",
+        "train.lr=3e-3",
+        "train.samples=1",
+        "data.valid_max=4",
+        "generate.max_new_tokens=4",
+        "name=a",
+    )
     metrics = retorta.status("a")["metrics"]
     assert metrics["valid_loss"] < metrics["valid_loss_before"]
     assert retorta.events("a", "model")[0]["packed"]
     assert "would not repay" in retorta.events("a", "compile")[0]["reason"]
-    assert not retorta.events("a", "warning")
+    assert "valid_rouge_l" in metrics
+    assert all("answers" in event for event in retorta.events("a", "warning"))  # which a tiny model's deserve
     assert "Warning" not in retorta("logs", "a").stdout
 
 

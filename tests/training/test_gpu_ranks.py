@@ -13,7 +13,16 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs"),
 ]
 
-ON_GPUS = (*COMPARABLE, "train.max_steps=3", "train.samples=1", "data.valid_max=4", "refit.mode=never", "device=cuda")
+ON_GPUS = (
+    *COMPARABLE,
+    "train.max_steps=3",
+    "train.samples=1",
+    "eval.examples=3",
+    "generate.max_new_tokens=2",
+    "data.valid_max=4",
+    "refit.mode=never",
+    "device=cuda",
+)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support import ON_CARBONO, events_of
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
-SHORT = ("train.max_steps=6", "train.samples=0", "refit.mode=never", "train.save_steps=1")
+SHORT = ("train.max_steps=6", "train.samples=0", "eval.examples=0", "refit.mode=never", "train.save_steps=1")
 GPT2 = ("job=finetune", "job.model={gpt2}")
 
 
