@@ -51,7 +51,7 @@ class Work:
             *(f"data.train={self.data}", f"data.valid={self.folder}/valid.jsonl", f"runs_dir={self.folder}/runs"),
             *(f"device={self.device}", f"cpus={self.threads}", f"train.batch_size={self.batch_size}"),
             *(f"train.lr={LEARNING_RATE}", "train.schedule=constant", "train.warmup=0", "train.dropout=0"),
-            *("train.save_steps=1000", "train.eval_steps=1000", "refit.mode=never"),
+            *("train.save_steps=1000", "train.eval_steps=1000", "refit.mode=never", "eval.examples=0"),
             *(f"train.lora_rank={self.lora_rank}", "train.optimizer=adamw", "train.quantize=none"),
         ]
 

@@ -82,7 +82,7 @@ def measure(model: str, settings: list[str], folder: Path, length: int, layers: 
     words += [f"data.valid={write_rows(folder / 'valid.jsonl', family, [8, 8])}", f"data.max_length={length + 1}"]
     words += [f"train.batch_size={_EXAMPLES}", f"train.micro_batch={_EXAMPLES}", "train.gradient_checkpointing=false"]
     words += ["train.lora_rank=0", "train.optimizer=adamw", "train.quantize=none", "train.compile=false"]
-    words += ["refit.mode=never", "device=cuda", f"runs_dir={folder}/runs", *settings]
+    words += ["refit.mode=never", "eval.examples=0", "device=cuda", f"runs_dir={folder}/runs", *settings]
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         command(["plan", "--json", "+cluster=carbono", "partition=etileno", *words])
     (plan,) = json.loads(printed.getvalue())["places"][0]["methods"]
