@@ -57,7 +57,7 @@ def prompts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("llama", "train.lora_rank=0"), ("t5", "train.lora_rank=0"), ("gpt2", "refit.mode=always")]
+    ("kind", "method"), [("llama", "train.lora_rank=0"), ("t5", "train.lora_rank=0"), ("llama", "refit.mode=always")]
 )
 def test_a_run_ends_with_its_answers_and_evaluate_gives_the_same(train, infer, colours, kind, method):
     run = train(*LEARNS, f"job.model={{{kind}}}", *colours, method, "name=aluno")
