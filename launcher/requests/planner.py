@@ -59,7 +59,8 @@ def gather_options(request: Request, places: list[Place] | None = None) -> Optio
 def apply_choice(request: Request, options: Options, choice: Choice) -> Request:
     first = choice.estimates[0]
     config = with_method(request.config, first.settings, request.preflight.open_keys)
-    chosen = describe_settings({key: method_of(config)[key] for key in request.preflight.open_keys})
+    decided = (key for key in request.preflight.open_keys if key in first.settings)
+    chosen = describe_settings({key: method_of(config)[key] for key in decided})
     heading = f"Plan: {first.method}{f' ({chosen})' if chosen else ''}, which needs {describe_need(options, first)}"
     reasons = list(choice.reasons)
     if first.advice_on_gpus and config.world_size > 1:

@@ -4,9 +4,8 @@ import dataclasses
 import math
 
 Z = 1.959963984540054
-_DOUBTING_ROWS = (
-    4  # with fewer, 16 rows of a model that is mostly good and now and then fails get too narrow an interval
-)
+# With fewer, 16 rows of a model that is mostly good and now and then fails get too narrow an interval.
+_DOUBTING_ROWS = 4
 _STUDENT = {1: 12.706205, 2: 4.302653, 3: 3.182446, 4: 2.776445}
 
 

@@ -21,9 +21,13 @@ _RESERVED_TOKENS = 32
 
 def _mask_without_looking(*, attention_mask: Tensor | None = None, **arguments: Any) -> Tensor | None:
     """transformers would wait for the GPU at each token, to see if any row is padded. We pass a mask only then."""
-    if attention_mask is not None:
-        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return sdpa_mask(attention_mask=attention_mask, **arguments)
+    if attention_mask is None:
+        return sdpa_mask(**arguments)
+    arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    mask = sdpa_mask(attention_mask=attention_mask, **arguments)
+    assert mask is not None
+    # Padding on the left sees no token at all, of which a kernel may make NaN.
+    return mask | ~mask.any(-1, keepdim=True) if mask.shape[2] > 1 else mask
 
 
 AttentionInterface.register(SDPA_WITHOUT_WAITS, sdpa_attention_forward)
