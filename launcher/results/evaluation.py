@@ -63,6 +63,15 @@ def read_evaluations(run: RunFolder) -> dict[str, Evaluation]:
         return {}
 
 
+def read_benchmarks(run: RunFolder) -> dict[str, Estimate]:
+    """The figures of `job.lm_eval`, by their full names. They are of no split's rows."""
+    try:
+        stored = files.read_json(run.path / "evaluation.json")["lm_eval"]["figures"]
+        return {f"test_{name}": estimate for name, estimate in _estimates(stored).items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
 def read_predictions(path: Path) -> Iterator[dict[str, Any]]:
     """One at a time, less the lines that are not predictions. There are none if the file was deleted."""
     if not path.is_file():

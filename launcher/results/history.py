@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.fields import flatten
-from launcher.results.evaluation import PREDICTIONS, Evaluation, read_evaluations
+from launcher.results.evaluation import PREDICTIONS, Evaluation, read_benchmarks, read_evaluations
 from launcher.results.figures import USUAL_FIGURES, Figure, Interval, guess_direction, is_flaw, is_loss, is_number
 from launcher.runs.folder import NOT_FIGURES, RunFolder
 from launcher.runs.status import Status, read_statuses
@@ -78,7 +78,8 @@ class History:
 
     @functools.cached_property
     def intervals(self) -> dict[str, Interval]:
-        estimates = (pair for evaluation in self.evaluations.values() for pair in evaluation.figures.items())
+        estimates = [pair for evaluation in self.evaluations.values() for pair in evaluation.figures.items()]
+        estimates += read_benchmarks(self.run).items()
         return {name: estimate.interval for name, estimate in estimates if estimate.interval}
 
     @functools.cached_property

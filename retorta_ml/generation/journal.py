@@ -57,12 +57,15 @@ class Journal:
         progress, saved_at = Progress(), time.monotonic()
         for number, window in enumerate(_windows(rows)):
             answers, before = ranks.from_first(lambda: self._load(number)), progress.answered  # noqa: B023
+            progress.answered, progress.is_saved = before + len(answers), False
             prompts = [answerer.prompt(row, example) for row, example in window]
             answers |= {prompt.row: _NO_ROOM for prompt in prompts if not prompt.fits}
             progress.without_room += sum(not prompt.fits for prompt in prompts)
             progress.truncated += sum(prompt.truncated for prompt in prompts)
             batches = answerer.batches([prompt for prompt in prompts if prompt.fits], fits)
             batches = [batch for batch in batches if any(prompt.row not in answers for prompt in batch)]
+            if batches:
+                tell(progress)
             for new, should_stop in _in_rounds(answerer, batches, reporter):
                 answers |= new
                 progress.answered = before + len(answers)

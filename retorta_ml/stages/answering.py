@@ -46,6 +46,8 @@ def answer_rows(
     answerer = Answerer(model, max_length_of(config, model), decoding)
 
     def tell(progress: Progress) -> None:
+        if total and progress.answered and not (progress.tokens or progress.is_saved):
+            job.event("resumed", f"after {progress.answered:,} {what}", step=progress.answered)
         if total:
             job.progress(progress.answered, total, tokens_per_s=progress.tokens / (time.monotonic() - started))
         if progress.is_saved:

@@ -193,6 +193,7 @@ def test_a_file_is_the_same_after_a_stop_and_on_other_ranks(infer, prompts):
     assert events_of(stopped, "checkpoint")[-1]["step"] == 128
     resumed = infer(*words, "name=b", ranks=2)
     assert (resumed / "predictions.jsonl").read_bytes() == (whole / "predictions.jsonl").read_bytes()
+    assert [event["step"] for event in events_of(resumed, "resumed")] == [128]
     assert events_of(resumed, "answered")[0]["tokens"] < 0.6 * events_of(whole, "answered")[0]["tokens"]
     assert rows_of(infer(*words, "seed=1")) != rows_of(whole)
 
