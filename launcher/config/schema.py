@@ -121,6 +121,7 @@ class Eval:
     examples: int | None = setting(
         None, "Most validation prompts that are answered; `auto` keeps to a tenth of the time.", at_least=0
     )
+    answer_test: bool = setting(True, "A training ends by answering all of `data.test`; without, it gives its loss.")
 
 
 @dataclass

@@ -93,7 +93,7 @@ def _with(config: Config, values: dict[str, str], after: list[str]) -> Config:
 
 def _check_result(parent: RunFolder, key: str, name: str) -> None:
     result = parent.result()
-    if key in DATA_KEYS and result == parent.model_dir:
+    if key in DATA_KEYS and result == parent.model_dir and (result.exists() or not parent.has_completed()):
         raise RequestError(
             f"The result of {parent.name} is a model, and {key} needs data: have it answer prompts first, "
             f"with job=generate job.model={_PREFIX}{name} data.unlabeled=FILE, and name that run."

@@ -80,9 +80,8 @@ def _warnings(history: History) -> Iterator[tuple[str, str]]:
     """Each as its first sentence, which says what is wrong, and the rest."""
     for split, own in history.evaluations.items():
         if seen := own.seen_in_training:
-            finding = (
-                f"{seen:,} of the {own.rows:,} {SPLITS[split]} rows also occur{'s' * (seen == 1)} in the training data."
-            )
+            rows = f"{seen:,} of the {own.available:,} {SPLITS[split]} rows"
+            finding = f"{rows} also occur{'s' * (seen == 1)} in the training data."
             yield finding, "A model may have learnt such rows by heart, which makes its figures too good."
     for message in history.answer_warnings:
         finding, *advice = _SENTENCE_END.split(message, maxsplit=1)

@@ -81,7 +81,7 @@ def measure_progress(run: RunFolder, attempt: Attempt) -> None:
     saves = [event for event in run.events() if event["event"] == "checkpoint"]
     own = [event.get("step") for event in saves if event.get("attempt") == attempt.number]
     earlier = [event.get("step") or 0 for event in saves if event.get("attempt") != attempt.number]
-    attempt.saved_step = saves[-1].get("step") if saves else None
+    attempt.saved_step = next((event["step"] for event in reversed(saves) if event.get("step") is not None), None)
     progress = files.read_json(run.progress_file) or {}
     if progress.get("attempt") == attempt.number:
         attempt.first_step = progress["first_step"]

@@ -55,10 +55,11 @@ class Decoder:
             self.tokens = self._send(rows)
             self._positions = self._send((np.cumsum(mask, 1) - 1).clip(0))
         else:
-            pad, start = config.pad_token_id or 0, network.module.generation_config.decoder_start_token_id
+            pad, own = config.pad_token_id or 0, network.module.generation_config
+            start = own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
             self._sources = self._send([list(prompt) + [pad] * (width - len(prompt)) for prompt in prompts])
             mask = [[1] * len(prompt) + [0] * (width - len(prompt)) for prompt in prompts]
-            self.tokens = self._send([[config.decoder_start_token_id if start is None else start]] * len(prompts))
+            self.tokens = self._send([[start]] * len(prompts))
         self._mask = self._send(mask) if min(map(len, prompts)) < width else None
 
     def logits(self) -> Tensor:

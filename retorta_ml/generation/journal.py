@@ -6,12 +6,13 @@ the number of ranks nor on where an attempt began, so rounding does not either.
 
 import dataclasses
 import json
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from launcher.api import JobError, Stopped, whole_folder
+from launcher.api import JobError, Stopped, is_out_of_gpu_memory, whole_folder
 from retorta_ml.context import Reporter, first_line
 from retorta_ml.data.examples import Example, Prediction
 from retorta_ml.distributed import ranks
@@ -40,7 +41,7 @@ class Progress:
     """Prompts that fill the model's context, and so get an empty answer."""
     truncated: int = 0
     is_saved: bool = False
-    """Whether `answered` has just been put on disk, ahead of a stop or because the time had come."""
+    """Whether new answers have just been put on disk, ahead of a stop or because the time had come."""
 
 
 class Journal:
@@ -70,7 +71,8 @@ class Journal:
                 answers |= new
                 progress.answered = before + len(answers)
                 progress.tokens += sum(answer.tokens for answer in new.values())
-                progress.is_saved = should_stop or time.monotonic() - saved_at > _SAVE_AFTER_S
+                is_due = should_stop or time.monotonic() - saved_at > _SAVE_AFTER_S
+                progress.is_saved = is_due and bool(self._folder and progress.tokens)
                 if progress.is_saved:
                     self._save(number, answers)
                     saved_at = time.monotonic()
@@ -140,7 +142,9 @@ def _in_rounds(
                 answers = dict(zip((prompt.row for prompt in batch), answerer.answer(batch, should_stop), strict=True))
         except Stopped:
             pass
-        except (TypeError, ValueError, LookupError, AttributeError, NotImplementedError) as error:
+        except Exception as error:  # each model that cannot take our inputs fails in its own way
+            if _is_of_the_node(error):
+                raise
             failure = f"{type(error).__name__}: {first_line(error)}"
         outcomes = ranks.gather((answers, failure, reporter.stop_requested))
         network.reshard_tables()
@@ -148,6 +152,12 @@ def _in_rounds(
             raise CannotAnswer(f"{answerer.model.files.name} cannot generate here ({failure}): choose another model.")
         merged = {row: answer for answers, _, _ in outcomes[:count] for row, answer in answers.items()}
         yield merged, any(is_asked for _, _, is_asked in outcomes)
+
+
+def _is_of_the_node(error: Exception) -> bool:
+    """Such a fault is for the supervisor to diagnose, and another attempt may well do better."""
+    is_named = re.search("CUDA|CUBLAS|cuDNN|NCCL|[Gg]loo|memory", str(error))
+    return isinstance(error, OSError | MemoryError | JobError) or is_out_of_gpu_memory(error) or bool(is_named)
 
 
 def _now_and_then(look: Callable[[], bool]) -> Callable[[], bool]:

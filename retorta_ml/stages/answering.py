@@ -46,7 +46,7 @@ def answer_rows(
     answerer = Answerer(model, max_length_of(config, model), decoding)
 
     def tell(progress: Progress) -> None:
-        if total and progress.answered and not (progress.tokens or progress.is_saved):
+        if total and progress.answered and not progress.tokens and not job.stop_requested:
             job.event("resumed", f"after {progress.answered:,} {what}", step=progress.answered)
         if total:
             job.progress(progress.answered, total, tokens_per_s=progress.tokens / (time.monotonic() - started))

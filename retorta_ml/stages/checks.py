@@ -4,11 +4,21 @@ from collections.abc import Collection
 
 from launcher.api import Config, Preflight, RequestError, Train, suggest
 from retorta_ml.data.examples import SHAPES, Example, Family
+from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.memory.estimate import Method
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import knows_every_token
 from retorta_ml.stages.class_weights import check_class_weights
-from retorta_ml.stages.inputs import PACKAGES, DataSample, Teaching, check_data, check_labels, find_model, pin_model
+from retorta_ml.stages.inputs import (
+    PACKAGES,
+    DataSample,
+    Teaching,
+    check_data,
+    check_labels,
+    find_model,
+    pin_model,
+    sample_source,
+)
 from retorta_ml.stages.metric_checks import answer_figures, check_metrics
 from retorta_ml.stages.program.command import pin_data_files
 from retorta_ml.tasks import DISTILLATION_FIGURES, figures_of
@@ -68,6 +78,12 @@ def _check_figures(preflight: Preflight, family: Family, data: DataSample, own: 
     check_best_by(config, [*of_answers, *of_task])
     if config.train.best_by and config.train.followed_figure not in of_task and config.eval.examples == 0:
         raise RequestError(f"train.best_by={config.train.best_by} needs answers: drop it, or eval.examples=0.")
+    is_written = config.data.test and config.eval.answer_test and of_answers and family != "classifier"
+    if is_written and len(sample_source(preflight, config.data, "data.test").examples) >= SAMPLE_ROWS:
+        preflight.notes.append(
+            f"The run ends by answering all of data.test, which has {SAMPLE_ROWS:,} rows or more. An answer takes "
+            "several times as long as training on it: allow time for that, or set eval.answer_test=false."
+        )
 
 
 def check_refit(preflight: Preflight, key: str = "model") -> None:

@@ -127,8 +127,9 @@ def _check_sources(config: Config, source: str | None) -> None:
         raise RequestError(f"{job} needs {needed}: add {source}=FILE.")
     if name == "unlabeled" and config.eval.metrics:
         raise RequestError(f"{job} judges nothing, so eval.metrics has no use: drop it, or use job=evaluate.")
-    if config.eval.examples is not None:
-        raise RequestError(f"{job} answers every row, and eval.examples is for a training's validation: drop it.")
+    if config.eval.examples is not None or not config.eval.answer_test:
+        key = "eval.examples" if config.eval.answer_test else "eval.answer_test"
+        raise RequestError(f"{job} answers every row, and {key} is for a training: drop it.")
 
 
 def _read_as_in_training(preflight: Preflight) -> None:

@@ -95,7 +95,7 @@ def check_data(preflight: Preflight) -> DataSample:
 
 def check_source(preflight: Preflight, key: str) -> DataSample:
     """As `check_data`, for a job that reads only data.unlabeled or data.test, which must be set."""
-    sample = preflight.found[key] = _pinned(preflight, _sample_source(preflight, preflight.config.data, key))
+    sample = preflight.found[key] = _pinned(preflight, sample_source(preflight, preflight.config.data, key))
     return sample
 
 
@@ -111,7 +111,7 @@ def _sample_training(preflight: Preflight, data: Data) -> DataSample:
     if not any(getattr(data, name) in preflight.unfinished for name in names):
         return preflight.once(_read_training, data)
     check_has_training(data)
-    samples = {name: _sample_source(preflight, data, f"data.{name}") for name in names}
+    samples = {name: sample_source(preflight, data, f"data.{name}") for name in names}
     for name, sample in samples.items():
         if not (sample.is_guess or samples["train"].is_guess):
             check_alike(name, sample.columns, samples["train"].columns)
@@ -145,14 +145,14 @@ def _joined(samples: list[DataSample]) -> DataSample:
     )
 
 
-def _sample_source(preflight: Preflight, data: Data, key: str) -> DataSample:
+def sample_source(preflight: Preflight, data: Data, key: str) -> DataSample:
     """A result that is yet to come is known by the prompts and the model of the run that will write it."""
     if not (parent := preflight.unfinished.get(getattr(data, key.removeprefix("data.")))):
         return preflight.once(_read_source, data, key)
     if parent.job["name"] != "generate":
         note = f"{key} is yet to come from {parent.name}: only the job can check it, and it is planned at its longest."
         return DataSample(*unknown_examples(data.max_length), {}, {}, [note], is_coming=True, is_guess=True)
-    asked = _sample_source(preflight, parent.data, "data.unlabeled")
+    asked = sample_source(preflight, parent.data, "data.unlabeled")
     columns, examples = asked.columns, asked.examples
     if key != "data.unlabeled":
         model = _locate(preflight, parent.job["model"], f"{parent.name}'s model", download=False)

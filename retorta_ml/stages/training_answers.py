@@ -55,6 +55,7 @@ class TrainingAnswers:
                     raise
                 return self._give_up(error)
             self._before = list(journal.predictions(self._valid)) if ranks.own() == 0 else None
+            self._judge.score(self._before or ())  # a user's metric that fails on real answers should fail now
         return None
 
     def validate(self) -> dict[str, float]:
@@ -76,7 +77,8 @@ class TrainingAnswers:
 
     def _answer_and_record(self, valid_journal: Journal, test_journal: Journal) -> None:
         """Both are answered before either is judged, so that a stop between them does not repeat the warnings."""
-        test, most = self._splits.test if self.figures else None, _DEBUG_ROWS if self._config.debug else None
+        test = self._splits.test if self.figures and self._config.eval.answer_test else None
+        most = _DEBUG_ROWS if self._config.debug else None
         if self._valid:
             self._answer(self._valid, valid_journal, "validation prompts")
         if test:

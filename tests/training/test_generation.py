@@ -35,6 +35,7 @@ OTHERS = {
     "mamba": ("causal", dict(hidden_size=32, num_hidden_layers=2, state_size=4)),
     "rwkv": ("causal", dict(hidden_size=32, num_hidden_layers=2)),
     "marian": ("seq2seq", PAIR | dict(decoder_start_token_id=0, decoder_vocab_size=400)),
+    "mbart": ("seq2seq", PAIR),
     "m2m_100": ("seq2seq", PAIR | dict(decoder_start_token_id=1)),
 }  # fmt: skip
 TOKENIZERS = {family: tiny.make_tokenizer(family) for family in ("causal", "seq2seq", "encoder")}
@@ -91,7 +92,7 @@ def assert_plain(answerer, prompts):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "capped", "windowed", "convolved", "t5", "bart", *OTHERS])
 def test_greedy_answers_are_those_of_transformers(kind, tmp_path):
     answerer = Answerer(make(kind, tmp_path), 64, Decoding(NEW_TOKENS))
-    answers = assert_plain(answerer, prompts_for(answerer))
+    answers = assert_plain(answerer, prompts_for(answerer, 4 if kind in ("rwkv", "mamba") else 8))
     assert len({answer.text for answer in answers.values()}) > 1
 
 

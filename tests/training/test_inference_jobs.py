@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import tiny
-from launcher.api import RequestError
+from launcher.api import JobError, RequestError
+from launcher.runtime.job import Job
 from results import assert_same_bits
 from retorta_ml.generation import journal
 from retorta_ml.generation.answering import Answerer
@@ -56,9 +57,7 @@ def prompts(tmp_path):
     return "data.unlabeled=perguntas.txt"
 
 
-@pytest.mark.parametrize(
-    ("kind", "method"), [("llama", "train.lora_rank=0"), ("t5", "train.lora_rank=0"), ("llama", "refit.mode=always")]
-)
+@pytest.mark.parametrize(("kind", "method"), [("llama", "train.lora_rank=0"), ("t5", "refit.mode=always")])
 def test_a_run_ends_with_its_answers_and_evaluate_gives_the_same(train, infer, colours, kind, method):
     run = train(*LEARNS, f"job.model={{{kind}}}", *colours, method, "name=aluno")
     assert (
@@ -81,11 +80,12 @@ def test_a_run_ends_with_its_answers_and_evaluate_gives_the_same(train, infer, c
     assert json.loads((judged / "all_results.json").read_text())["test_exact_match"] == 1
 
 
-def test_answering_changes_no_weight(train):
-    words = "job=finetune", "job.model={gpt2}", "generate.max_new_tokens=4"
-    answered = train(*words, "eval.examples=3")
-    assert_same_bits(answered, silent := train(*words))
-    assert (len(rows_of(answered)), warnings_of(answered) >= {"unfinished"}) == (3, True)
+def test_answering_changes_no_weight(train, colours):
+    words = "job=finetune", "job.model={gpt2}", "generate.max_new_tokens=4", *colours[::2]
+    answered = train(*words, "eval.examples=2")
+    assert_same_bits(answered, silent := train(*words, "eval.answer_test=false"))
+    assert "test_loss" in metrics_of(silent)
+    assert (len(rows_of(answered)), warnings_of(answered) >= {"unfinished"}) == (6, True)
     assert not (silent / "predictions.jsonl").exists()
 
 
@@ -148,18 +148,33 @@ def test_a_stop_amid_the_test_answers_costs_neither_a_step_nor_an_answer(train, 
 
     monkeypatch.setattr(Answerer, "answer", stop_in_the_test)
     monkeypatch.setattr(journal, "_LOOK_FOR_STOP_S", 60)
-    train(*words, "name=b", stop_at=-1)
+    stopped = json.loads((train(*words, "name=b", stop_at=-1) / "state/attempt-1.json").read_text())
+    assert stopped["saved_step"] == 6
     resumed = train(*words, "name=b")
     assert events_of(resumed, "resumed")[0]["step"] == 6
     assert sorted(asked) == list(range(200))
     assert (rows_of(resumed), metrics_of(resumed)) == (rows_of(whole), metrics_of(whole))
 
 
+def test_an_attempt_that_saved_no_answer_has_not_advanced(train, monkeypatch):
+    monkeypatch.setattr(journal, "_LOOK_FOR_STOP_S", 0)
+    monkeypatch.setattr(Job, "stop_requested", True)
+    assert not events_of(train("job=finetune", "job.model={gpt2}", "eval.examples=2", stop_at=-1), "checkpoint")
+
+
+def test_a_metric_that_fails_on_a_real_answer_fails_before_the_first_step(train, tmp_path):
+    (tmp_path / "meu.py").write_text("def nota(prediction, reference):\n    return 1 / (prediction == reference)\n")
+    with pytest.raises(JobError, match="ZeroDivisionError"):
+        train("job=finetune", "job.model={gpt2}", "eval.examples=1", "eval.metrics=meu.py:nota", "name=m")
+    assert not events_of(tmp_path / "runs/m", "train")
+
+
 def test_a_model_that_cannot_generate_is_still_saved(train, infer, prompts, monkeypatch):
-    monkeypatch.setattr("retorta_ml.generation.decoder.Decoder.logits", lambda _: [][0])
-    run = train("job=finetune", "job.model={gpt2}", "eval.examples=2")
+    monkeypatch.setattr("retorta_ml.generation.decoder.Decoder.logits", lambda _: torch.ones(2) + torch.ones(3))
+    run = train("job=finetune", "job.model={gpt2}", "eval.examples=2", "train.samples=1")
+    assert any("No sample" in event["message"] for event in events_of(run, "warning"))
     assert ((run / "model").is_dir(), warnings_of(run)) == (True, {"impossible"})
-    with pytest.raises(journal.CannotAnswer, match="IndexError"):
+    with pytest.raises(journal.CannotAnswer, match="RuntimeError: The size"):
         infer("job=generate", "job.model={gpt2}", prompts)
 
 

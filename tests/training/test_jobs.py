@@ -133,13 +133,6 @@ def test_the_saved_model_stops_where_its_template_ends_a_turn(train, tmp_path):
     assert transformers.GenerationConfig.from_pretrained(run / "model").eos_token_id == [0, 1]
 
 
-def test_a_model_is_saved_even_if_it_cannot_generate(train, monkeypatch):
-    monkeypatch.setattr(transformers.GenerationMixin, "generate", lambda *_, **__: 1 / 0)
-    run = train(*GPT2, "train.samples=1")
-    assert (run / "model/model.safetensors").exists()
-    assert any("No sample" in event["message"] for event in events_of(run, "warning"))
-
-
 def test_an_untrained_encoder_cannot_teach(train):
     with pytest.raises(RequestError, match="job=finetune on it first"):
         train("job=distill", "job.teacher={bert}", "job.student={bert}")

@@ -184,7 +184,7 @@ def test_here_a_model_is_sharded_once_it_does_not_fit_whole(retorta, tmp_path):
     tiny.make_model("llama", num_hidden_layers=32, hidden_size=256, intermediate_size=1024).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     words = "job=finetune", f"job.model={folder}", "device=cpu", "ranks=2", "cpus=1", "refit.mode=never"
-    words += "train.max_steps=1", "train.batch_size=2", "data.valid_max=2", "train.samples=0"
+    words += "train.max_steps=1", "train.batch_size=2", "data.valid_max=2", "train.samples=0", "eval.examples=0"
     assert "DDP over 2 ranks" in retorta("plan", *words, "mem=4G").stdout
     assert "sharded over the ranks" in retorta(*words, "mem=2400M", "name=a").stdout
     assert [event["sharded"] for event in retorta.events("a", "parallel")] == [True]
