@@ -4,10 +4,10 @@ import dataclasses
 
 from retorta_ml.memory.shapes import Shape
 
-USEFUL_PROMPTS = {"cpu": 64, "cuda": 512}
+USEFUL_PROMPTS = {"cpu": 128, "cuda": 512}
 """In a batch. More would gain little speed, and put more work at stake."""
 _LOGIT_BYTES = 32  # fp32 logits, probabilities, and what sorting them for top_p takes
-_LEAST_USEFUL_BYTES = 2**30
+_LEAST_USEFUL_BYTES = 2**31
 
 
 @dataclasses.dataclass(frozen=True)

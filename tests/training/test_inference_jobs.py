@@ -25,7 +25,7 @@ LEARNS = (
     "eval.examples=null",
     "generate.max_new_tokens=16",
 )
-SAMPLING = ("job=generate", "generate.temperature=1", "generate.top_p=0.95", "generate.max_new_tokens=6")
+SAMPLING = ("job=generate", "generate.temperature=1", "generate.top_p=0.95", "generate.max_new_tokens=4")
 
 
 def rows_of(run, name="predictions.jsonl"):
@@ -53,7 +53,7 @@ def colours(tmp_path):
 
 @pytest.fixture
 def prompts(tmp_path):
-    (tmp_path / "perguntas.txt").write_text("".join(f"Questão {n}?\n" for n in range(100, 400)), encoding="utf-8")
+    (tmp_path / "perguntas.txt").write_text("".join(f"Questão {n}?\n" for n in range(100, 600)), encoding="utf-8")
     return "data.unlabeled=perguntas.txt"
 
 
@@ -142,7 +142,7 @@ def test_a_stop_amid_the_test_answers_costs_neither_a_step_nor_an_answer(train, 
 
     def stop_in_the_test(answerer, batch, *rest):
         asked.extend(prompt.row for prompt in batch if len(batch) > 2)
-        if len(asked) == 64:
+        if len(asked) == 128:
             (tmp_path / "runs/b/state/stop").touch()
         return answer(answerer, batch, *rest)
 
@@ -201,14 +201,14 @@ def test_a_classifier_predicts_each_row_as_transformers_does(train, infer, label
 def test_a_file_is_the_same_after_a_stop_and_on_other_ranks(infer, prompts):
     words = *SAMPLING, "job.model={llama}", prompts
     whole = infer(*words, "name=a")
-    assert [row["prompt"] for row in rows_of(whole)] == [f"Questão {n}?" for n in range(100, 400)]
-    assert len({row["prediction"] for row in rows_of(whole)}) > 250
-    stopped = infer(*words, "name=b", stop_at=64)
+    assert [row["prompt"] for row in rows_of(whole)] == [f"Questão {n}?" for n in range(100, 600)]
+    assert len({row["prediction"] for row in rows_of(whole)}) > 450
+    stopped = infer(*words, "name=b", stop_at=128)
     assert not (stopped / "predictions.jsonl").exists()
-    assert events_of(stopped, "checkpoint")[-1]["step"] == 128
+    assert events_of(stopped, "checkpoint")[-1]["step"] == 256
     resumed = infer(*words, "name=b", ranks=2)
     assert (resumed / "predictions.jsonl").read_bytes() == (whole / "predictions.jsonl").read_bytes()
-    assert [event["step"] for event in events_of(resumed, "resumed")] == [128]
+    assert [event["step"] for event in events_of(resumed, "resumed")] == [256]
     assert events_of(resumed, "answered")[0]["tokens"] < 0.6 * events_of(whole, "answered")[0]["tokens"]
     assert rows_of(infer(*words, "seed=1")) != rows_of(whole)
 
