@@ -42,7 +42,7 @@ def main() -> int:
     speed.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     speed.add_argument("--prompts", type=int, default=128)
     speed.add_argument("--new-tokens", type=int, default=128)
-    speed.add_argument("--batch-sizes", type=int, nargs="+", default=[16, 32, 64, 128], help="of the peer")
+    speed.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 64, 128], help="of the peer")
     speed.add_argument("--device", default="cpu")
     speed.set_defaults(run=compare_speed)
     memory.add_argument("--counts", type=int, nargs=2, default=[10_000, 1_000_000])
