@@ -18,6 +18,7 @@ def main() -> None:
     from launcher.config.stored import load_config
     from launcher.errors import RequestError
     from launcher.requests.checker import locate
+    from launcher.requests.job_code import find_job, with_former_values
     from launcher.requests.planner import plan_request
     from launcher.requests.request import make_request
     from launcher.runtime.rank_processes import frozen_command, frozen_environment
@@ -28,7 +29,9 @@ def main() -> None:
     try:
         if not on_compute_node():
             raise RequestError("This script would train on the login node: give it to sbatch.")
-        request = make_request(load_config(sys.stdin.buffer.read().decode()), may_download=True)
+        config = load_config(sys.stdin.buffer.read().decode())
+        module = find_job(config.job["name"]).load_for_submission()
+        request = make_request(with_former_values(config, module), may_download=True)  # the script may be older
         run = locate(request)
         if request.preflight.open_keys:  # the model or the data was not at hand when the script was written
             live = partitions.query_partitions_of(request.config.cluster)

@@ -56,7 +56,7 @@ def launch(words: list[str], command: Sequence[str] = ()) -> RunFolder:
     check_machine(asked, cluster_was_named=cluster_was_named)
     checker = Checker(may_download=True)
     request = checker.check(asked)
-    run = locate(request)
+    request = checker.as_begun(request, run := locate(request))
     status = read_existing([run]).get(run)
     if status and not needs_start(status):  # nor a plan: here, it may itself be what fills the memory
         print(*request.notes, f"This run is already {status.state}; name=NEW would start another.", sep="\n")
@@ -92,7 +92,7 @@ def _show_single(args: argparse.Namespace) -> None:
         return
     checker = Checker(may_download=False)
     run = locate(request := checker.check(asked))
-    shown = _describe(checker.plan(request, run), run)
+    shown = _describe(checker.plan(checker.as_begun(request, run), run), run)
     if args.json:
         print_json(shown)
         return

@@ -26,6 +26,7 @@ _EXPECTED = {
     float: "a number, such as 0.5 or 1e-4",
     str: "text",
 }
+_UNCHANGED: Any = object()
 # Uncached, it takes a tenth of the time of a sweep.
 _hints: Callable[[Any], dict[str, Any]] = functools.lru_cache(256)(typing.get_type_hints)
 
@@ -40,6 +41,7 @@ class Rules:
     parse: Callable[[str, str], object] | None = None
     path: Literal["always", "if_exists"] | None = None
     affects_result: bool = True
+    formerly: Any = _UNCHANGED
 
 
 def setting(
@@ -53,19 +55,27 @@ def setting(
     parse: Callable[[str, str], object] | None = None,
     path: Literal["always", "if_exists"] | None = None,
     affects_result: bool = True,
+    formerly: object = _UNCHANGED,
 ) -> T:
     """A dataclass field for one config key.
 
     `parse(value, key)` raises RequestError for bad text. A `path` is made absolute at submission;
     `if_exists` suits a model, which may be a folder or a name on the hub. A run may be continued with
-    another value only where `affects_result` is false.
+    another value only where `affects_result` is false. `formerly`, for a key of a job's `Settings`, is what it
+    was for runs stored before it had this default: they keep their values, and their commands still find them.
     """
-    rules = Rules(help, choices, at_least, above, at_most, parse, path, affects_result)
+    rules = Rules(help, choices, at_least, above, at_most, parse, path, affects_result, formerly)
     return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata={"rules": rules})
 
 
 def rules_of(field: dataclasses.Field[Any]) -> Rules:
     return typing.cast(Rules, field.metadata.get("rules", Rules()))
+
+
+def former_values(schema: Any) -> dict[str, Any]:
+    """By field, for those of a dataclass that declare `formerly`."""
+    fields = dataclasses.fields(schema) if dataclasses.is_dataclass(schema) else ()
+    return {field.name: rules_of(field).formerly for field in fields if rules_of(field).formerly is not _UNCHANGED}
 
 
 def settings_in(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:

@@ -5,10 +5,11 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from launcher.config.overrides import format_setting
 from launcher.config.schema import Config
 from launcher.environments.inspection import check_environment
 from launcher.errors import RequestError
-from launcher.requests.identity import Finder, free_names
+from launcher.requests.identity import Finder, changed_defaults, free_names
 from launcher.requests.job_code import JobCode
 from launcher.requests.planner import plan_request
 from launcher.requests.request import Request, make_request
@@ -31,6 +32,22 @@ class Checker:
         request = make_request(config, may_download=self.may_download, shared=self._answers, frozen=frozen)
         return dataclasses.replace(request, asked=asked, live=live)
 
+    def as_begun(self, request: Request, run: RunFolder) -> Request:
+        """Where a default has changed since `run` was stored, the request checked again with the run's value."""
+        unset = [key for key in changed_defaults(request.preflight.settings) if key.name not in request.asked.job]
+        if not unset or not run.exists():
+            return request
+        stored = run.stored_config()["job"]
+        if not (older := [key for key in unset if key.value_in(stored) != key.default]):
+            return request
+        kept, today = {key.name: key.value_in(stored) for key in older}, {key.name: key.default for key in older}
+        again = self.check(dataclasses.replace(request.asked, job=request.asked.job | kept))
+        again.notes.append(
+            f"The run keeps {_as_typed(kept)}, as it began. For today's defaults ({_as_typed(today)}), "
+            "start another with name=NEW."
+        )
+        return dataclasses.replace(again, identity=request.identity | again.identity)
+
     def plan(self, request: Request, run: RunFolder) -> Request:
         request = plan_request(request, run)
         config, packages = request.config, request.preflight.packages
@@ -43,6 +60,10 @@ class Checker:
     @functools.cached_property
     def _partitions(self) -> Live:
         return query_partitions()
+
+
+def _as_typed(job: dict[str, Any]) -> str:
+    return " ".join(f"job.{name}={'auto' if value is None else format_setting(value)}" for name, value in job.items())
 
 
 def check_machine(config: Config, *, cluster_was_named: bool = True) -> None:
@@ -67,5 +88,5 @@ def locate(request: Request, finder: Finder | None = None) -> RunFolder:
     if request.is_fresh:
         return finder.unused(free_names(name))
     if request.config.name:
-        return finder.named(name, request.identity)
-    return finder.earlier(request.identity) or finder.unused(free_names(name))
+        return finder.named(name, request.identity, request.given)
+    return finder.earlier(request.identity, request.given) or finder.unused(free_names(name))

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from launcher.config.fields import build, setting
-from launcher.config.schema import JobSettings
+from launcher.config.fields import build, former_values, setting
+from launcher.config.schema import Config, JobSettings
 from launcher.config.units import format_bytes
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT, PACKAGE
@@ -123,6 +123,11 @@ def find_job(name: str) -> JobCode:
         f"The job {name} has no code: write jobs/{name}.py, or extend a built-in job in its YAML file, "
         "as in `defaults: [distill, _self_]`."
     )
+
+
+def with_former_values(stored: Config, module: ModuleType | None) -> Config:
+    """A key that is newer than the run gets the value that the run has in effect had, and not today's default."""
+    return dataclasses.replace(stored, job=former_values(getattr(module, "Settings", None)) | stored.job)
 
 
 def build_settings(module: ModuleType | None, values: dict[str, Any]) -> Any:

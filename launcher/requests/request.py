@@ -15,7 +15,7 @@ from launcher.config.schema import METHOD_KEYS, Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
-from launcher.requests.identity import digest, digest_files, identify
+from launcher.requests.identity import ChangedDefault, changed_defaults, digest, digest_files, identify
 from launcher.requests.job_code import JobCode, build_settings, find_job
 from launcher.slurm.partitions import Live
 
@@ -45,6 +45,11 @@ class Request:
     @property
     def notes(self) -> list[str]:
         return self.preflight.notes
+
+    @property
+    def given(self) -> list[ChangedDefault]:
+        """The keys with a changed default that the command or a YAML file gave a value."""
+        return [key for key in changed_defaults(self.preflight.settings) if key.name in self.asked.job]
 
     @property
     def is_fresh(self) -> bool:

@@ -12,7 +12,7 @@ from launcher.config.compose import compose, merge_files
 from launcher.config.overrides import expand
 from launcher.errors import RequestError
 from launcher.requests.checker import Checker, check_machine, locate
-from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, index_runs
+from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, identities_of
 from launcher.requests.request import Request
 from launcher.runs.folder import Points, RunFolder, Sweep, describe_point
 from launcher.runs.status import needs_start, read_existing
@@ -54,6 +54,9 @@ def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool)
     statuses = read_existing(runs)
     to_start = [run for run in runs if needs_start(statuses.get(run))]
     located = dict(zip(runs, points, strict=True))
+    for run, point in located.items():
+        with _naming(point.values):
+            point.request = checker.as_begun(point.request, run)
     for run in to_start:
         with _naming((point := located[run]).values):
             point.request = checker.plan(point.request, run)
@@ -88,23 +91,29 @@ def _distinct(points: list[Point]) -> list[Point]:
 def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
     requests = [point.request for point in points]
     first, finder = requests[0], Finder(Path(requests[0].config.runs_dir))
-    identities = sorted(digest(request.identity) for request in requests)
-    name = first.config.name or f"{first.code.name}-sweep-{digest(identities)[:8]}"
+    runs = [] if first.config.name else [locate(request, finder) for request in requests]
+    name = first.config.name or _default_name(requests, runs)
     if any(request.is_fresh for request in requests):
         name = finder.unused(free_names(name, "-again")).name  # not NAME-2, which is a point of NAME
     sweep = Sweep(finder.runs_dir / name)
     if sweep.path.exists() and not sweep.exists():
         raise RequestError(f"{sweep.path} exists and is not a sweep: choose another name= or runs_dir=.")
-    if not first.config.name:
-        return sweep, [locate(request, finder) for request in requests]
+    if runs:
+        return sweep, runs
 
-    earlier = index_runs(sweep.runs())
-    if earlier and not earlier.keys() & set(identities):
-        stored = [run.manifest()["identity"] for run in earlier.values()]
-        nearest = min(stored, key=lambda identity: len(differing_keys(identity, first.identity)))
+    earlier = [finder.earlier(request.identity, request.given, sweep) for request in requests]
+    if not any(earlier) and (stored := identities_of(sweep.runs(), first.given)):
+        nearest = min(stored.values(), key=lambda identity: len(differing_keys(identity, first.identity)))
         raise RequestError(
             f"The sweep {name} exists and has none of these points ({describe_difference(nearest, first.identity)}): "
             "choose another name=, or include one of its points to extend it."
         )
     names = (f"{name}-{number}" for number in itertools.count())
-    return sweep, [earlier.get(digest(request.identity)) or finder.unused(names) for request in requests]
+    return sweep, [run or finder.unused(names) for run in earlier]
+
+
+def _default_name(requests: list[Request], runs: list[RunFolder]) -> str:
+    """By the identities as they were stored, so that a changed default renames no sweep."""
+    stored = identities_of(runs, ())
+    identities = sorted(digest(stored.get(run, request.identity)) for request, run in zip(requests, runs, strict=True))
+    return f"{requests[0].code.name}-sweep-{digest(identities)[:8]}"

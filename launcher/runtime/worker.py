@@ -25,7 +25,7 @@ from launcher.node.allocation import node_name
 from launcher.node.gpu_check import GpuCheck, check_gpus, number_gpus_as_slurm_does
 from launcher.node.libraries import set_library_defaults
 from launcher.requests.chains import check_in_job
-from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
+from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job, with_former_values
 from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
 from launcher.runtime.heartbeat import Heartbeat
@@ -61,6 +61,7 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             job.device, heartbeat.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
             heartbeat.update(device=job.device)
             module = code.load()
+            job.config = config = with_former_values(config, module)
             job.settings = build_settings(module, config.job)
             check_in_job(module, config, job.settings, job.inputs)
             _run(module, job)

@@ -14,7 +14,7 @@ from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, parents_of, unlink_parents
 from launcher.requests.checker import Checker, check_machine
-from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job
+from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job, with_former_values
 from launcher.requests.request import Request, settle
 from launcher.runs.folder import RunFolder
 from launcher.submission.starting import Start
@@ -53,7 +53,7 @@ class Resumer:
         with contextlib.chdir(source):
             code = find_job(stored.job["name"]) if self.refreeze else _frozen_code(run, stored.job["name"])
         module = code.load_for_submission()
-        stored = _without_dropped_keys(stored, getattr(module, "Settings", None))
+        stored = _without_dropped_keys(with_former_values(stored, module), getattr(module, "Settings", None))
         values = with_overrides(dataclasses.asdict(unlink_parents(stored, pins)), _read_changes(self.words, stored))
         asked = build(Config, values)
         config, settings = settle(link_parents(asked)[0], module)  # new paths start where this command was typed

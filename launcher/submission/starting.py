@@ -17,7 +17,7 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError, refusing_os_errors
 from launcher.requests.chains import parents_of
-from launcher.requests.identity import differing_keys
+from launcher.requests.identity import differing_keys, stored_identity
 from launcher.requests.request import Request
 from launcher.requests.resources import describe_resources
 from launcher.runs.folder import Points, RunFolder, Submission, Sweep, describe_point
@@ -84,7 +84,9 @@ def _write(request: Request, run: RunFolder, kind: str, freezer: Freezer) -> Non
         freezer.refreeze(request, run)
     elif not run.exists():
         freezer.create(request, run)
-    elif kind == "submit" and (request.is_fresh or differing_keys(run.manifest()["identity"], request.identity)):
+    elif kind == "submit" and (
+        request.is_fresh or differing_keys(stored_identity(run, request.given), request.identity)
+    ):
         raise RequestError(f"{run.name} was just taken by another command: try again.")
     else:
         update(request.config, run)
