@@ -23,7 +23,7 @@ from launcher.errors import RequestError
         ("range(0,0.3,0.1)", ["0.0", "0.1", "0.2"]),
         ("choice(a,'b c')", ["a", "b c"]),
         ("sort(3,1,2)", ["1", "2", "3"]),
-        ("glob(*t*,exclude=[script,export])", ["distill", "finetune", "refit"]),
+        ("glob(*t*,exclude=[script,export])", ["distill", "evaluate", "finetune", "generate", "refit"]),
     ],
 )
 def test_values(text, values):
