@@ -15,6 +15,7 @@ from launcher.errors import JobError, MissingInput, RequestError, Stopped, Trans
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
 from launcher.requests.hooks import Chat, Estimate, Place, Preflight
+from launcher.results.lineup import read_lineup
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
 from launcher.text import detect_encoding
@@ -44,6 +45,7 @@ __all__ = [
     "is_out_of_gpu_memory",
     "list_runs",
     "parse_mib",
+    "read_lineup",
     "remove_drafts",
     "setting",
     "submit",

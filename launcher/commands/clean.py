@@ -28,7 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     items = _survey(args.runs, stopped=args.stopped)
-    sizes = {item: size for item in items if (size := size_of(item.path)) or item.path.is_symlink()}
+    sizes = {
+        item: size
+        for item in items
+        if (size := size_of(item.path, with_shared=False)) or size_of(item.path) or item.path.is_symlink()
+    }
     removable = [item for item in sizes if not item.kept_because]
     if not args.json:
         _print_table(sizes, "remove" if args.yes else "would remove")

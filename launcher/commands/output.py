@@ -13,7 +13,8 @@ from typing import Any
 from launcher.files import finite_or_null
 from launcher.results.caveats import warnings_of
 from launcher.results.history import History
-from launcher.results.summary import describe_answers, describe_metrics
+from launcher.results.lineup import read_lineup
+from launcher.results.summary import describe_answers, describe_lineup, describe_metrics
 from launcher.results.tables import format_table, printable
 from launcher.runs.folder import RunFolder, Sweep
 from launcher.runs.follow import wait_for, watch
@@ -23,6 +24,11 @@ from launcher.runs.status import Status, read_status, read_statuses
 def print_json(value: Any) -> None:
     plain = json.loads(json.dumps(value, default=dataclasses.asdict))
     print(json.dumps(finite_or_null(plain), ensure_ascii=False))
+
+
+def status_as_json(status: Status) -> dict[str, Any]:
+    lineup = read_lineup(Path(status.path))
+    return dataclasses.asdict(status) | {"comparison": lineup and lineup.stored}
 
 
 def command_for(verb: str, run_path: Path) -> str:
@@ -36,6 +42,7 @@ def command_for(verb: str, run_path: Path) -> str:
 def print_result(status: Status) -> None:
     run = RunFolder(Path(status.path))
     history = History(run, status)
+    print(describe_lineup(history), end="")
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
     rows["expected"] = status.expected_start and f"to start at {status.expected_start.replace('T', ' ')}"
     if status.total_steps and (status.is_live or not history.only_answers):
@@ -72,7 +79,7 @@ def conclude_run(run: RunFolder, *, wait: bool, as_json: bool) -> int:
                 status = wait_for(run, submission.log_offset)
         print_result(status)
     if as_json:
-        print_json(status)
+        print_json(status_as_json(status))
     return int(status.has_stopped)
 
 
@@ -86,7 +93,7 @@ def conclude_sweep(sweep: Sweep, runs: Sequence[RunFolder], *, wait: bool, as_js
             _print_sweep(sweep, statuses)
     if as_json:
         values = sweep.points()
-        points = [dataclasses.asdict(status) | {"values": values[status.name]} for status in statuses]
+        points = [status_as_json(status) | {"values": values[status.name]} for status in statuses]
         print_json({"name": sweep.name, "path": str(sweep.path), "points": points})
     return int(any(status.has_stopped for status in statuses))
 

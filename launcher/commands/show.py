@@ -13,7 +13,7 @@ from launcher.commands.output import print_json
 from launcher.config.overrides import format_setting
 from launcher.results.caveats import warnings_of
 from launcher.results.history import History, read_histories
-from launcher.results.summary import class_rows, figure_rows
+from launcher.results.summary import class_rows, describe_lineup, figure_rows
 from launcher.results.tables import format_table, printable
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
 
@@ -50,6 +50,7 @@ def _as_json(history: History) -> dict[str, Any]:
         "versions": history.versions,
         "inputs": history.inputs,
         "metrics": history.status.metrics,
+        "comparison": history.lineup and history.lineup.stored,
         "intervals": history.intervals,
         "predictions": {split: str(path) for split, path in _predictions(history).items()},
         "warnings": warnings_of(history),
@@ -67,12 +68,13 @@ def _as_text(history: History) -> str:
         "Inputs": history.inputs.items(),
         "Versions": history.versions.items(),
         "Figures": figure_rows(history),
+        "Figures by model, and of earlier trainings": figure_rows(history, of_others=True),
         **{f"Classes, on {own.describe_rows()}": class_rows(own) for own in history.evaluations.values()},
         "Answers": [(name, str(path)) for name, path in _predictions(history).items()],
         "Warnings": [(warning,) for warning in warnings_of(history)],
         "Resources": usage_rows(history.run).items(),
     }
-    return "\n\n".join(
+    return describe_lineup(history) + "\n\n".join(
         f"{printable(title)}\n{format_table([['', *row] for row in rows])}" for title, rows in sections.items() if rows
     )
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from launcher.commands.arguments import add_run_arguments, select_runs
-from launcher.commands.output import print_json, print_result
+from launcher.commands.output import print_json, print_result, status_as_json
 from launcher.results.history import History
 from launcher.results.tables import format_table
 from launcher.results.usage import usage_rows
@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     statuses = read_statuses(runs)
     if args.json:
         for status in statuses:
-            print_json(status)
+            print_json(status_as_json(status))
     elif were_named and len(statuses) == 1:
         _print_story(statuses[0])
     elif statuses:

@@ -27,7 +27,11 @@ class Data:
     max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)
     valid_max: int | None = setting(None, "Most examples held out; `auto` is 128, or 1,000 with labels.", at_least=1)
-    unlabeled: str | None = setting(None, "Prompts without answers, for `job=generate`.", path="if_exists")
+    unlabeled: str | None = setting(
+        None,
+        "Prompts without answers: `job=generate` answers them, and in `job=distill` the teacher does.",
+        path="if_exists",
+    )
     encoding: str | None = setting(
         None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
     )

@@ -91,11 +91,14 @@ def _links_into(result: Path, folder: Path) -> bool:
     return any(Path(os.path.realpath(link)).is_relative_to(folder) for link in links)
 
 
-def size_of(path: Path) -> int:
-    """A live run's files come and go while they are counted."""
+def size_of(path: Path, *, with_shared: bool = True) -> int:
+    """A live run's files come and go while they are counted. Removing a file with other hard links frees nothing."""
     try:
         if path.is_symlink():
             return 0
-        return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+        if path.is_dir():
+            return sum(size_of(part, with_shared=with_shared) for part in path.iterdir())
+        stat = path.stat()
+        return stat.st_size if with_shared or stat.st_nlink == 1 else 0
     except OSError:
         return 0

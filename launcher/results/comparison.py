@@ -7,7 +7,7 @@ from typing import Any
 
 from launcher.results import caveats
 from launcher.results.caveats import Caveat, name_runs
-from launcher.results.figures import Figure, Interval
+from launcher.results.figures import GAP_CLOSED, Figure, Interval
 from launcher.results.history import History
 from launcher.results.ranking import badness, choose_figure, describe_figures, is_held_out, rank
 from launcher.results.settings import differing_settings, telling_settings
@@ -98,7 +98,8 @@ def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     ordered = list({history.run: history for history in (*ranked, *histories)}.values())
     figures = {chosen.name: chosen} if chosen else {}
     for name, figure in describe_figures(ordered).items():
-        if is_held_out(name) or name == "parameters" or figure.label:
+        is_own = not any(history.is_of_another(name) for history in ordered)
+        if is_held_out(name) or name in ("parameters", GAP_CLOSED.name) or (figure.label and is_own):
             figures.setdefault(name, figure)
     settings = differing_settings(ordered)
     telling = telling_settings(ordered, settings)

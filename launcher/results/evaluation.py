@@ -67,7 +67,7 @@ def read_benchmarks(run: RunFolder) -> dict[str, Estimate]:
     """The figures of `job.lm_eval`, by their full names. They are of no split's rows."""
     try:
         stored = files.read_json(run.path / "evaluation.json")["lm_eval"]["figures"]
-        return {f"test_{name}": estimate for name, estimate in _estimates(stored).items()}
+        return {f"test_{name}": estimate for name, estimate in read_estimates(stored).items()}
     except (ValueError, LookupError, TypeError, AttributeError):
         return {}
 
@@ -95,15 +95,15 @@ def _parse(run: RunFolder, split: str, stored: dict[str, Any]) -> Evaluation:
         available=int(stored["available"]),
         digest=stored["digest"],
         seen_in_training=stored.get("seen_in_training"),
-        figures={f"{split}_{name}": estimate for name, estimate in _estimates(stored["figures"]).items()},
+        figures={f"{split}_{name}": estimate for name, estimate in read_estimates(stored["figures"]).items()},
         classes=[
-            ClassScores(label, own["support"], _estimates(own)) for label, own in stored.get("classes", {}).items()
+            ClassScores(label, own["support"], read_estimates(own)) for label, own in stored.get("classes", {}).items()
         ],
         confusion={(reference, prediction): count for reference, prediction, count in stored.get("confusion", ())},
     )
 
 
-def _estimates(stored: dict[str, Any]) -> dict[str, Estimate]:
+def read_estimates(stored: dict[str, Any]) -> dict[str, Estimate]:
     found = {}
     for name, own in stored.items():
         if isinstance(own, dict) and is_number(own["value"]):

@@ -63,6 +63,7 @@ class Figure:
 
 
 SHARE = Figure("share", "higher", is_share=True)
+GAP_CLOSED = Figure("gap_closed", "higher", "Gap closed", is_share=True)
 
 # For a run whose job described none. A loss is per token, so it would favour the vocabulary with the shortest tokens.
 USUAL_RANKING = ("valid_bits_per_byte", "valid_loss")
@@ -84,6 +85,11 @@ def format_figure(value: float) -> str:
     if not 1e-3 <= abs(value) < 1e15 and value:
         return f"{value:.2e}"
     return f"{value:,.0f}" if isinstance(value, int) or abs(value) >= 10_000 else f"{value:.4f}"
+
+
+def format_count(count: float) -> str:
+    size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M")) if count >= 0.9995 * pair[0]), (1e3, "k"))
+    return f"{count / size:.3g} {suffix}"
 
 
 def guess_direction(name: str) -> str | None:

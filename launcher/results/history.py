@@ -8,11 +8,23 @@ from typing import Any
 
 from launcher.config.fields import flatten
 from launcher.results.evaluation import PREDICTIONS, Evaluation, read_benchmarks, read_evaluations
-from launcher.results.figures import USUAL_FIGURES, Figure, Interval, guess_direction, is_flaw, is_loss, is_number
+from launcher.results.figures import (
+    GAP_CLOSED,
+    USUAL_FIGURES,
+    Figure,
+    Interval,
+    guess_direction,
+    is_flaw,
+    is_loss,
+    is_number,
+)
+from launcher.results.lineup import Lineup, read_lineup
 from launcher.runs.folder import NOT_FIGURES, RunFolder
 from launcher.runs.status import Status, read_statuses
 
 Event = dict[str, Any]
+
+_PRELIMINARY = ("trial_", "tuning_", "baseline_")  # of the events and figures of trainings before the main one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +81,19 @@ class History:
         return list(self.described.values() or USUAL_FIGURES)
 
     def figure(self, name: str) -> Figure:
-        return self.described.get(name) or Figure(name, guess_direction(name), is_share=is_flaw(name))
+        if described := self.described.get(name):
+            return described
+        if (twin := self.described.get(name.partition("_")[2])) and self.is_of_another(name):
+            return dataclasses.replace(twin, name=name, label=None)
+        return GAP_CLOSED if name == GAP_CLOSED.name else Figure(name, guess_direction(name), is_share=is_flaw(name))
+
+    @functools.cached_property
+    def lineup(self) -> Lineup | None:
+        return read_lineup(self.run.path)
+
+    def is_of_another(self, name: str) -> bool:
+        """Whether a figure is that of a model in its lineup, or of a training that came before the main one."""
+        return bool(self.lineup and name.startswith((*_PRELIMINARY, *(f"{m.role}_" for m in self.lineup.models))))
 
     @functools.cached_property
     def evaluations(self) -> dict[str, Evaluation]:
@@ -117,7 +141,8 @@ class History:
     def models(self) -> dict[str, str]:
         """The names of those that the job loaded, by their roles. `model`, the one that it trained, comes last."""
         loaded = {event["event"]: event["name"] for event in self.events if {"name", "parameters"} <= event.keys()}
-        return {role: str(loaded[role]) for role in sorted(loaded, key=lambda role: role == "model")}
+        roles = (role for role in loaded if not role.startswith(_PRELIMINARY))
+        return {role: str(loaded[role]) for role in sorted(roles, key=lambda role: role == "model")}
 
     @property
     def versions(self) -> dict[str, str]:

@@ -10,6 +10,8 @@ from launcher.results.figures import SPLITS, Figure, Interval, split_of
 from launcher.results.history import History
 
 _MOST_RUNS = 30
+_LARGEST = 1e15  # that an axis is drawn for
+_ROLE_COLOURS = {"student": 0, "teacher": 1}  # as in the sample answers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,21 @@ class IntervalChart:
 
 def make_interval_charts(comparison: Comparison) -> list[IntervalChart]:
     return list(_of_one(comparison.histories[0]) if len(comparison.rows) == 1 else _of_many(comparison))
+
+
+def make_lineup_chart(history: History) -> IntervalChart | None:
+    """The main figure of each model in the run's lineup, from the last to the first: baseline, student, teacher."""
+    if not (lineup := history.lineup) or not (figure := lineup.figures(history.events).get(lineup.main_figure)):
+        return None
+    dots = [
+        Dot(model.role, _ROLE_COLOURS.get(model.role, 2), figure, model.figures[lineup.main_figure])
+        for model in reversed(lineup.models)
+        if lineup.main_figure in model.figures
+    ]
+    if any(abs(end) > _LARGEST for dot in dots for end in (dot.extent.low, dot.extent.high)):
+        return None
+    remark = f"{figure.better} is better" if figure.better else ""
+    return IntervalChart(f"{figure.name}_by_model", figure.full_title, remark, dots)
 
 
 def _of_one(history: History) -> Iterator[IntervalChart]:

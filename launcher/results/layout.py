@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import RequestError, suggest
 from launcher.results.comparison import Comparison
-from launcher.results.figures import Figure, is_flaw, is_loss, split_of
+from launcher.results.figures import GAP_CLOSED, Figure, is_flaw, is_loss, split_of
 from launcher.results.groups import Grouping, Mean
 from launcher.results.ranking import badness
 from launcher.results.settings import brief_setting
@@ -99,7 +99,7 @@ def _choose(
 
 
 def _main_figures(comparison: Comparison, is_brief: bool) -> list[str]:
-    """The ranking's figure, on each split; the others of the same answers; one loss; and the model's size."""
+    """The ranking's figure, on each split; the gap closed; the others of the same answers; one loss; the size."""
     names = list(comparison.figures)
     qualities = {name for history in comparison.histories for name in history.qualities}
     if not (qualities and comparison.by):
@@ -108,12 +108,13 @@ def _main_figures(comparison: Comparison, is_brief: bool) -> list[str]:
     names = [name for name in names if any(name in row.figures and by in row.figures for row in comparison.rows)]
     own = [name for name in names if split_of(name) == split]
     answers = [name for name in own if name in qualities]
+    gap = [name for name in names if name == GAP_CLOSED.name]
     if is_brief:
-        return list(dict.fromkeys([by, *answers]))
+        return list(dict.fromkeys([by, *gap, *answers]))
     twin = [name for name in names if name.partition("_")[2] == by.partition("_")[2]]
     losses = [name for name in own if is_loss(name)][:1]
     others = [name for name in own if not (name in qualities or is_loss(name) or is_flaw(name))]
-    return list(dict.fromkeys([by, *twin, *answers, *losses, *others, *(n for n in names if n == "parameters")]))
+    return list(dict.fromkeys([by, *twin, *gap, *answers, *losses, *others, *(n for n in names if n == "parameters")]))
 
 
 def _figure(comparison: Comparison, name: str) -> Figure | None:

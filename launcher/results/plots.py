@@ -26,7 +26,7 @@ from launcher.results.confusion import Matrix, make_matrix
 from launcher.results.curves import make_curves
 from launcher.results.evaluation import Evaluation
 from launcher.results.figures import Interval
-from launcher.results.interval_charts import IntervalChart, make_interval_charts
+from launcher.results.interval_charts import IntervalChart, make_interval_charts, make_lineup_chart
 from launcher.results.plot_folder import SIGNATURE
 from launcher.results.tables import Cell, format_csv, printable
 
@@ -80,6 +80,8 @@ def draw_plots(comparison: Comparison, prefix: str, folder: Path) -> None:
 
 def _plots(comparison: Comparison) -> Iterator[_Plot]:
     histories = comparison.histories
+    if by_model := make_lineup_chart(histories[0]):
+        yield _interval_plot(by_model)
     yield from map(_interval_plot, make_interval_charts(comparison))
     for history in histories[:COLOURS]:
         for split, evaluation in history.evaluations.items():

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from launcher.errors import RequestError, suggest
-from launcher.results.figures import USUAL_RANKING, Figure, guess_direction, is_flaw, split_of
+from launcher.results.figures import USUAL_RANKING, Figure, is_flaw, split_of
 from launcher.results.history import History
 
 _DIRECTIONS = {":min": "lower", ":max": "higher"}
@@ -13,9 +13,9 @@ _DIRECTIONS = {":min": "lower", ":max": "higher"}
 def describe_figures(histories: Sequence[History]) -> dict[str, Figure]:
     """All that any of the runs has, the most telling first."""
     described = {name: figure for history in histories for name, figure in history.described.items()}
-    known = dict.fromkeys(name for history in histories for name in history.figures)
+    known = {name: history for history in histories for name in history.figures}
     ordered = [*_merge(map(_leading, histories)), *_merge(h.described for h in histories), *USUAL_RANKING, *known]
-    return {name: described.get(name) or Figure(name, guess_direction(name)) for name in ordered if name in known}
+    return {name: described.get(name) or known[name].figure(name) for name in ordered if name in known}
 
 
 def choose_figure(histories: Sequence[History], by: str | None) -> Figure | None:

@@ -16,9 +16,9 @@ from launcher.results.charts import COLOURS, colour_of, make_timeline
 from launcher.results.comparison import Comparison
 from launcher.results.confusion import commonest_mistakes, make_matrix
 from launcher.results.curves import make_curves
-from launcher.results.figures import SHARE, SPLITS, Figure, format_figure, is_flaw, split_of
+from launcher.results.figures import GAP_CLOSED, SHARE, SPLITS, Figure, format_count, format_figure, is_flaw, split_of
 from launcher.results.history import History
-from launcher.results.interval_charts import make_interval_charts
+from launcher.results.interval_charts import make_interval_charts, make_lineup_chart
 from launcher.results.layout import Table, lay_out_runs
 from launcher.results.settings import brief_setting
 from launcher.results.usage import format_seconds, read_usage, usage_rows
@@ -59,6 +59,7 @@ def render_report(title: str, comparison: Comparison) -> str:
         rows=comparison.rows,
         tiles=_tiles_of_one(histories[0]) if is_one else _tiles_of_many(comparison),
         interval_charts=make_interval_charts(comparison),
+        lineup_chart=make_lineup_chart(histories[0]),
         split=split_of(comparison.by.name if comparison.by else None),
         answers=together,
         answers_apart=apart,
@@ -106,7 +107,7 @@ def _warnings(history: History) -> list[str]:
 def _describe(history: History) -> str:
     """As in `JOB: gpt2 → distilgpt2, on menu.csv`."""
     models, settings = list(map(_last_name, history.models.values())), history.settings
-    keys = ("data.unlabeled", "data.test", "data.valid") if history.only_answers else ("data.train",)
+    keys = ("data.unlabeled", "data.test", "data.valid") if history.only_answers else ("data.train", "data.unlabeled")
     data = _last_name(next(filter(None, map(settings.get, keys)), "the built-in sample"))
     return str(settings["job.name"]) + (f": {' → '.join(models)}, on {data}" if models else "")
 
@@ -116,17 +117,20 @@ def _last_name(path: str) -> str:
 
 
 def _tiles_of_one(history: History) -> list[Tile]:
-    figures, status = history.figures, history.status
+    figures = {name: value for name, value in history.figures.items() if not history.is_of_another(name)}
+    status = history.status
     headlines = [figure for figure in history.headlines if figure.label and figure.name in figures]
     headlines = headlines or [Figure(name, None) for name in figures if not name.endswith("_before")]
     # The figures of answers have a chart, so only the first of each split is repeated here.
     firsts = {split_of(name): name for name in reversed(history.qualities)}.values()
     charted = [name for name in figures if name not in firsts and (name in history.qualities or is_flaw(name))]
     tiles = [_figure_tile(figure, history) for figure in headlines if figure.name not in charted][: 3 if firsts else 4]
-    if "parameters" in figures:
+    if GAP_CLOSED.name in figures and all(tile.label != history.figure(GAP_CLOSED.name).title for tile in tiles):
+        tiles.append(_figure_tile(history.figure(GAP_CLOSED.name), history))
+    if "parameters" in figures and not history.lineup:
         others = {name.removesuffix("_parameters"): n for name, n in figures.items() if name.endswith("_parameters")}
-        remark = ", ".join(f"{whose} {_count(count)}" for whose, count in others.items())
-        tiles.append(Tile("Parameters", _count(figures["parameters"]), remark))
+        remark = ", ".join(f"{whose} {format_count(count)}" for whose, count in others.items())
+        tiles.append(Tile("Parameters", format_count(figures["parameters"]), remark))
     if status.total_steps and not history.only_answers:
         tiles.append(Tile("Steps", f"{status.step:,}", f"of {status.total_steps:,}"))
     if usage := read_usage(history.run):
@@ -155,11 +159,6 @@ def _figure_tile(figure: Figure, history: History) -> Tile:
     interval = figure.format_interval(history.intervals.get(figure.name))
     remark = interval if before is None else f"{interval}\nfrom {figure.format(before)}".lstrip()
     return Tile(figure.title, figure.format(history.figures[figure.name]), remark)
-
-
-def _count(parameters: float) -> str:
-    size, suffix = next((pair for pair in ((1e9, "B"), (1e6, "M")) if parameters >= pair[0]), (1e3, "k"))
-    return f"{parameters / size:.3g} {suffix}"
 
 
 def _refit(history: History) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 from typing import Any
 
 from launcher.results.evaluation import Estimate, Evaluation
-from launcher.results.figures import SHARE, Figure, is_flaw, is_number, split_of
+from launcher.results.figures import GAP_CLOSED, SHARE, Figure, is_flaw, is_number, split_of
 from launcher.results.history import History
+from launcher.results.tables import format_table, printable
 
 _MOST_CLASSES = 30
 
@@ -12,7 +13,7 @@ _MOST_CLASSES = 30
 def describe_metrics(history: History) -> dict[str, str]:
     """A figure and its `_before` share a row, and a flaw that no answer has gets none."""
     metrics, shown = history.status.metrics, {}
-    for name in _in_order(history, list(metrics)):
+    for name in _in_order(history, [name for name in metrics if not _is_in_lineup(history, name)]):
         figure, value = history.figure(name), metrics[name]
         if (name.endswith("_before") and name.removesuffix("_before") in metrics) or (is_flaw(name) and not value):
             continue
@@ -22,6 +23,16 @@ def describe_metrics(history: History) -> dict[str, str]:
     return shown
 
 
+def _is_in_lineup(history: History, name: str) -> bool:
+    """Whether the lineup's table stands for it. One that was measured before training too has more to tell."""
+    if not (lineup := history.lineup):
+        return False
+    tabled = {f"{lineup.split}_{name}" for model in lineup.models for name in model.figures}
+    tabled |= {GAP_CLOSED.name} if history.status.metrics.get(GAP_CLOSED.name) == lineup.gap_closed else set()
+    tabled |= {"parameters"} if all(model.parameters for model in lineup.models) else set()
+    return history.is_of_another(name) or (name in tabled and f"{name}_before" not in history.status.metrics)
+
+
 def describe_answers(history: History) -> str | None:
     if not history.predictions:
         return None
@@ -29,13 +40,20 @@ def describe_answers(history: History) -> str | None:
     return f"{history.predictions}" + (f" (judged on {judged}; 95% intervals in brackets)" if judged else "")
 
 
-def figure_rows(history: History) -> list[tuple[str, ...]]:
+def figure_rows(history: History, *, of_others: bool = False) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for name in _in_order(history, list(history.figures)):
+    for name in _in_order(history, [name for name in history.figures if history.is_of_another(name) == of_others]):
         figure = history.figure(name.removesuffix("_before"))
         interval = figure.format_interval(history.intervals.get(name))
         rows.append((name, figure.format(history.figures[name]), interval and f"95% interval {interval}"))
     return rows
+
+
+def describe_lineup(history: History) -> str:
+    """Its verdict, its table and an empty line, to put before all else. Empty for a run that has none."""
+    if not (lineup := history.lineup):
+        return ""
+    return f"{printable(lineup.verdict)}\n\n{format_table(lineup.table(history.events))}\n{lineup.caption()}\n\n"
 
 
 def class_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:

@@ -1,17 +1,20 @@
 """The model card. It may be published, so it names no folder and quotes none of the data."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from launcher.api import read_lineup
 from retorta_ml.export.origin import Origin
 from retorta_ml.models.locate import ModelFiles
 
 _TASKS = {"causal": "text-generation", "seq2seq": "text2text-generation", "classifier": "text-classification"}
 _SETTINGS = (
     *("job.loss", "job.temperature", "job.alpha", "job.student_layers"),
+    *("job.on_policy", "job.teacher_answers", "job.tune_teacher"),
     *("train.batch_size", "train.lora_rank", "train.quantize", "data.max_length", "data.normalize", "seed"),
 )
 _LOADING = """\
@@ -40,7 +43,14 @@ def write_card(folder: Path, name: str, files: ModelFiles, origin: Origin, remar
         header["pipeline_tag"] = _TASKS[files.family]
     if base.get("revision"):  # only the hub's models have one
         header["base_model"] = base["name"]
-    parts = [f"---\n{yaml.safe_dump(header, sort_keys=False)}---", f"# {_text(name)}", _summary(origin), remark]
+    parts = [f"---\n{yaml.safe_dump(header, sort_keys=False)}---", f"# {_text(name)}"]
+    # A run may leave other models too, such as its tuned teacher, and its verdict is not about those.
+    lineup = read_lineup(files.folder.parent) if origin.config and files.folder.name == "model" else None
+    parts += [_text(lineup.verdict)] if lineup else []
+    parts += [_summary(origin), remark]
+    if lineup:
+        roles, *rows = lineup.table(origin.events)
+        parts += ["## Side by side", _table(list(map(_text, roles)), rows), lineup.caption()]
     if "pipeline_tag" in header:
         parts += ["## Use", f"```python\n{_example(files)}```"]
     if figures := _figures(origin.metrics):
@@ -57,7 +67,14 @@ def _summary(origin: Origin) -> str:
     teacher = origin.last("teacher")
     done = f"distilled from {_text(_short(teacher['name']))}" if teacher else "fine-tuned"
     done = done if origin.last("train") else "with its vocabulary refitted"
-    return f"{_text(_short(base['name']))}, {done} on {_text(_source(origin, 'data.train'))}, with Retorta."
+    return f"{_text(_short(base['name']))}, {done} on {_text(_training_data(origin))}, with Retorta."
+
+
+def _training_data(origin: Origin) -> str:
+    if not (origin.setting("data.unlabeled") and origin.last("teacher")):
+        return _source(origin, "data.train")
+    answers = f"the teacher's answers to {_source(origin, 'data.unlabeled')}"
+    return f"{_source(origin, 'data.train')} and {answers}" if origin.setting("data.train") else answers
 
 
 def _example(files: ModelFiles) -> str:
@@ -82,15 +99,23 @@ def _recipe(origin: Origin) -> list[list[Any]]:
         if event := origin.last(kind):
             rows.append([label, _short(event["name"]) + (f"@{event['revision']}" if event.get("revision") else "")])
     for key, digest in origin.last("data").get("hashes", {}).items():
-        rows.append([key, f"{_source(origin, key)} (hash {digest[:16]})"])
+        source = _training_data(origin) if key == "data.train" and not origin.setting(key) else _source(origin, key)
+        rows.append([key, f"{source} (hash {digest[:16]})"])
     if growth := origin.last("refit_done"):
         rows.append(["vocabulary", f"grown to {growth['vocabulary_after']:,} tokens"])
     if training := origin.last("train"):
         rows += [[key, training.get(key)] for key in ("total_steps", "optimizer", "lr")]
-        rows += [["precision", origin.precision], *([key, origin.setting(key)] for key in _SETTINGS)]
+        rows += [["precision", origin.precision], *([key, _as_used(origin, key)] for key in _SETTINGS)]
     packages = origin.last("environment").get("packages", {})
     rows.append(["versions", ", ".join(f"{name} {version}" for name, version in packages.items())])
     return [row for row in rows if row[1] not in (None, "", [])]
+
+
+def _as_used(origin: Origin, key: str) -> Any:
+    """A job tells in its `recipe` event what it made of `auto`."""
+    asked = origin.setting(key)
+    is_open = key.startswith("job.") and asked in (None, "auto")
+    return origin.last("recipe").get(key.removeprefix("job."), asked) if is_open else asked
 
 
 def _source(origin: Origin, key: str) -> str:
@@ -102,7 +127,7 @@ def _short(name: str) -> str:
     return Path(name.removesuffix("/model")).name if name.startswith("/") else name
 
 
-def _table(header: list[str], rows: list[list[Any]]) -> str:
+def _table(header: list[str], rows: Sequence[Sequence[Any]]) -> str:
     cells = [[_text(f"{cell:.5g}" if isinstance(cell, float) else str(cell)) for cell in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *cells))
 
