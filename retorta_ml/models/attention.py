@@ -93,14 +93,21 @@ def _attend_to_each(
 ) -> Tensor:
     if query.is_cuda:  # where only FlashAttention shares keys among heads, and the next choice keeps every score
         key, value = (repeat_kv(tensor, query.shape[1] // tensor.shape[1]) for tensor in (key, value))
+    dtype = query.dtype
+    # On a CPU, the 16-bit kernel's backward pass is many times slower for short examples, and took half of a step.
+    is_widened = query.is_cpu and (dtype.itemsize == 2 or torch.is_autocast_enabled("cpu"))
+    if is_widened:
+        query, key, value, bias = query.float(), key.float(), value.float(), None if bias is None else bias.float()
     pieces = query.split(queries.lengths, 2), key.split(keys.lengths, 2), value.split(keys.lengths, 2)
     outputs = []
-    for q, k, v in zip(*pieces, strict=True):
-        mask = None
-        if bias is not None:
-            mask = create_position_bias_mask(bias[:, :, : q.shape[2], : k.shape[2]], None, is_causal, q, k)
-        output = scaled_dot_product_attention(
-            q, k, v, mask, dropout, is_causal and mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
-        )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+    with torch.autocast("cpu", enabled=False):
+        for q, k, v in zip(*pieces, strict=True):
+            mask = None
+            if bias is not None:
+                mask = create_position_bias_mask(bias[:, :, : q.shape[2], : k.shape[2]], None, is_causal, q, k)
+            output = scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_causal and mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+            )
+            outputs.append(output.transpose(1, 2))
+    joined = torch.cat(outputs, dim=1)
+    return joined.to(dtype) if is_widened else joined
