@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,8 @@ class Decoder:
             inputs = {"input_ids": self._sources} if self._encoded is None else {"encoder_outputs": (self._encoded,)}
             inputs["decoder_input_ids"] = self.tokens[:, unread]
         inputs |= {name: value for name, value in optional.items() if name in self._accepted}
-        outputs = self._network.module(**inputs, attention_mask=self._mask, use_cache=True)
+        with _flat_last_positions(self._network.module):
+            outputs = self._network.module(**inputs, attention_mask=self._mask, use_cache=True)
         self._encoded = outputs.get("encoder_last_hidden_state")
         if self._cache is None:  # a model with a state of another kind reads everything again for each token
             self._cache = next((_reserving(value) for value in outputs.values() if isinstance(value, Cache)), None)
@@ -103,6 +105,16 @@ class Decoder:
 
     def _send(self, values: Any) -> Tensor:
         return to_device(torch.from_numpy(np.array(values, np.int64)), self._network.device)
+
+
+def _flat_last_positions(model: Any) -> AbstractContextManager[Any]:
+    """They are a view with gaps. Given that, a frozen output layer on a CPU copies all of its weights for each row."""
+    layer = model.get_output_embeddings()
+    return (
+        layer.register_forward_pre_hook(lambda _, given: (given[0].clone(memory_format=torch.contiguous_format),))
+        if layer
+        else nullcontext()
+    )
 
 
 class _ReservingLayer(DynamicLayer):

@@ -228,3 +228,12 @@ def test_a_stop_leaves_the_model_ready_to_train(tmp_path):
     assert answerer.network.packs
     assert torch.is_grad_enabled()
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_frozen_output_layer_is_not_copied_for_each_prompt(tmp_path):
+    model = make("gpt2", tmp_path, dtype=torch.bfloat16, vocab_size=20_000)
+    model.network.module.to(torch.bfloat16).requires_grad_(False)
+    answerer = Answerer(model, 64, Decoding(1))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        answerer.write([answerer.prompt_of_tokens(row, [7] * 5) for row in range(16)])
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4 * 16 * 20_000 * 2
