@@ -16,7 +16,10 @@ $(INSTALLED): pyproject.toml requirements-dev.txt
 	touch $@
 
 demo: install
-	$(BIN)/python -m launcher job=distill
+	$(BIN)/python -m launcher job=distill name=demo job.teacher=google/flan-t5-base job.student=google-t5/t5-small \
+		data.train=examples/demo/labelled.csv data.unlabeled=examples/demo/questions.txt \
+		data.valid=examples/demo/valid.csv data.test=examples/demo/test.csv job.baseline=true refit.mode=never
+	$(BIN)/python -m launcher clean demo --yes
 
 # Four keep two cores busy, as a test on Slurm mostly waits.
 test: install

@@ -45,7 +45,7 @@ class Work:
         job = ["job=finetune", f"job.model={self.model}"]
         if self.teacher:
             job = ["job=distill", f"job.teacher={self.teacher}", f"job.student={self.model}"]
-            job += ["job.alpha=1", "job.temperature=1"]
+            job += ["job.alpha=1", "job.temperature=1", "job.tune_teacher=never"]
         return [
             *job,
             *(f"data.train={self.data}", f"data.valid={self.folder}/valid.jsonl", f"runs_dir={self.folder}/runs"),

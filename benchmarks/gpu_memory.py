@@ -77,7 +77,8 @@ def measure(model: str, settings: list[str], folder: Path, length: int, layers: 
     path, family = save_blank(model, folder, layers), SHAPES[model][0]
     words = ["job=finetune", f"job.model={path}"]
     if "job=distill" in settings:
-        words = [f"job.teacher={path}", f"job.student={path}", "job.teacher_cache=0"]
+        words = [f"job.teacher={path}", f"job.student={path}", "job.teacher_cache=0", "job.tune_teacher=never"]
+        words += ["job.alpha=0.5", "job.temperature=2"]
     words += [f"data.train={write_rows(folder / 'train.jsonl', family, [length] * _EXAMPLES * _STEPS)}"]
     words += [f"data.valid={write_rows(folder / 'valid.jsonl', family, [8, 8])}", f"data.max_length={length + 1}"]
     words += [f"train.batch_size={_EXAMPLES}", f"train.micro_batch={_EXAMPLES}", "train.gradient_checkpointing=false"]

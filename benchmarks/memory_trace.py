@@ -67,7 +67,9 @@ def _model(config, family, method):
     network._set_packing(True)
     if family != "classifier":
         network.head = head.Head(dtype, model.get_output_embeddings())
-    return loading.Model(None, network, range(network.rows), None)  # of a tokenizer, only the size matters here
+    tokenizer = mock.MagicMock(chat_template=None, get_vocab=dict)  # only its size matters here
+    tokenizer.__len__.return_value = network.rows
+    return loading.Model(None, network, tokenizer, None)
 
 
 def _examples(work):

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from benchmarks.runs import events, launch
 
+_AS_IT_COMES = "job.tune_teacher=never", "job.alpha=0.5", "job.temperature=2"
 CASES = {
     "distilgpt2": ("job=finetune", "job.model=distilbert/distilgpt2"),
     "smollm2": ("job=finetune", "job.model=HuggingFaceTB/SmolLM2-135M-Instruct"),
-    "distill": ("job=distill", "job.teacher=openai-community/gpt2", "job.student=distilbert/distilgpt2"),
+    "distill": ("job=distill", "job.teacher=openai-community/gpt2", "job.student=distilbert/distilgpt2", *_AS_IT_COMES),
 }
 
 

@@ -11,12 +11,17 @@ _NAMES_BY_MODULE = {
     "stages.allocation": ["in_allocation"],
     "stages.chat.start": ["chat"],
     "stages.checks": ["check_refit", "check_training"],
+    "stages.distillation.checks": ["check_distillation"],
+    "stages.distillation.comparison": ["compare_with_teacher", "train_baseline"],
+    "stages.distillation.planning": ["plan_distillation"],
+    "stages.distillation.teacher": ["load_student", "prepare_teacher"],
+    "stages.distillation.teacher_answers": ["add_teacher_answers"],
     "stages.export": ["check_export", "export_model", "plan_export"],
     "stages.inference": ["evaluate", "generate"],
     "stages.inference_checks": ["InferenceSettings", "check_inference", "plan_inference"],
     "stages.inputs": ["Teaching", "TrainingSettings", "fetch", "read_data"],
     "stages.lm_eval": ["check_lm_eval", "run_lm_eval"],
-    "stages.models": ["load_for_inference", "load_model", "load_student_and_teacher", "save_model"],
+    "stages.models": ["load_for_inference", "load_model", "save_model"],
     "stages.planning": ["plan_training"],
     "stages.preview": ["show_data"],
     "stages.program.command": ["check_program"],
@@ -31,6 +36,14 @@ if TYPE_CHECKING:
     from retorta_ml.stages.allocation import in_allocation as in_allocation
     from retorta_ml.stages.chat.start import chat as chat
     from retorta_ml.stages.checks import check_refit as check_refit, check_training as check_training
+    from retorta_ml.stages.distillation.checks import check_distillation as check_distillation
+    from retorta_ml.stages.distillation.comparison import (
+        compare_with_teacher as compare_with_teacher,
+        train_baseline as train_baseline,
+    )
+    from retorta_ml.stages.distillation.planning import plan_distillation as plan_distillation
+    from retorta_ml.stages.distillation.teacher import load_student as load_student, prepare_teacher as prepare_teacher
+    from retorta_ml.stages.distillation.teacher_answers import add_teacher_answers as add_teacher_answers
     from retorta_ml.stages.export import (
         check_export as check_export,
         export_model as export_model,
@@ -52,7 +65,6 @@ if TYPE_CHECKING:
     from retorta_ml.stages.models import (
         load_for_inference as load_for_inference,
         load_model as load_model,
-        load_student_and_teacher as load_student_and_teacher,
         save_model as save_model,
     )
     from retorta_ml.stages.planning import plan_training as plan_training

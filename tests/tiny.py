@@ -20,6 +20,7 @@ KINDS = {
     "gpt2-teacher": ("gpt2", "causal", dict(n_embd=48, n_head=4, n_layer=4, vocab_size=448)),
     "llama": ("llama", "causal", _DECODER | dict(attention_dropout=0.1)),
     "llama-teacher": ("llama", "causal", _DECODER | dict(hidden_size=48, num_hidden_layers=3)),
+    "foreign": ("llama", "causal", _DECODER | dict(hidden_size=48)),
     "capped": ("gemma2", "causal", _DECODER | dict(final_logit_softcapping=0.5)),
     "scaled": ("granite", "causal", _DECODER | dict(logits_scaling=4.0)),
     "multiplied": ("cohere", "causal", _DECODER | dict(logit_scale=0.25)),
@@ -66,6 +67,29 @@ def make_tokenizer(family="causal", size=400, chat_template=None):
     )
 
 
+def make_foreign_tokenizer():
+    """As Llama 2's: pieces that begin with a space, bytes for the letters that it lacks, and a template of its own."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    draft = Tokenizer(models.BPE())
+    draft.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    trainer = trainers.BpeTrainer(vocab_size=140, special_tokens=["<pad>", "</s>", "<s>"], show_progress=False)
+    draft.train_from_iterator([row["response"] for row in sample_rows()[1::2]], trainer)  # the English half
+    learnt = json.loads(draft.to_str())["model"]
+    vocabulary = learnt["vocab"] | {f"<0x{byte:02X}>": len(learnt["vocab"]) + byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocabulary, list(map(tuple, learnt["merges"])), byte_fallback=True))
+    backend.pre_tokenizer = draft.pre_tokenizer
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    template = (
+        "<s>{% for m in messages %}{{ '[Q]' if m.role == 'user' else '[A]' }}\n{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}[A]\n{% endif %}"
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>", chat_template=template
+    )
+
+
 def make_model(kind, **changes):
     import torch
     import transformers
@@ -92,5 +116,6 @@ class Shelf:
         if not path.exists():
             make_model(kind).save_pretrained(path)
             template = CHAT_TEMPLATE if kind.startswith("llama") else None
-            make_tokenizer(KINDS[kind][1], chat_template=template).save_pretrained(path)
+            tokenizer = make_foreign_tokenizer() if kind == "foreign" else make_tokenizer(KINDS[kind][1], 400, template)
+            tokenizer.save_pretrained(path)
         return path

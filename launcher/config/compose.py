@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.fields import build
 from launcher.config.overrides import parse_overrides
-from launcher.config.schema import Config
+from launcher.config.schema import TRAIN_WITH_UNLABELED, Config
 from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, options_of, read_yaml
 from launcher.errors import RequestError, first_line, suggest
 
@@ -52,6 +52,9 @@ def compose(
     defaults = dataclasses.asdict(Config())
     defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
     config = build(Config, _resolve(defaults, from_files, overrides))
+    if config.data.unlabeled:
+        defaults["train"] |= TRAIN_WITH_UNLABELED
+        config = build(Config, _resolve(defaults, from_files, overrides))
     if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
         return compose([*words, f"env={config.cluster.default_env}"], default_job, command, merge)
     if not isinstance(config.job["name"], str):

@@ -37,10 +37,14 @@ class Data:
     )
 
 
+TRAIN_WITH_UNLABELED = {"epochs": 3, "dropout": 0.0}
+"""Other defaults, for answers that a model has written: they cost more to make than to train on."""
+
+
 @dataclass
 class Train:
     lr: float | None = setting(None, "Peak learning rate; `auto` follows the method.", above=0, at_most=1)
-    epochs: int = setting(1, "Passes over the data.", at_least=1)
+    epochs: int = setting(1, "Passes over the data; with `data.unlabeled` the default is 3.", at_least=1)
     max_steps: int | None = setting(None, "Optimizer steps in all; replaces `epochs`.", at_least=1)
     batch_size: int = setting(8, "Examples in one optimizer step.", at_least=1)
     precision: str = setting("auto", "Precision of the arithmetic.", choices=("auto", "fp32", "bf16", "fp16"))
@@ -53,7 +57,12 @@ class Train:
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm; 0 does not clip.", at_least=0)
     schedule: str = setting("cosine", "Learning rate after warm-up.", choices=("cosine", "linear", "constant"))
     warmup: float = setting(0.05, "Share of the steps in which the learning rate rises.", at_least=0, at_most=1)
-    dropout: float | None = setting(None, "Replaces all of the model's dropout rates.", at_least=0, at_most=0.9)
+    dropout: float | None = setting(
+        None,
+        "Replaces all of the model's dropout rates; with `data.unlabeled` the default is 0.",
+        at_least=0,
+        at_most=0.9,
+    )
     lora_rank: int | None = setting(None, "Rank of LoRA; 0 trains all weights, as `auto` does if they fit.", at_least=0)
     quantize: str = setting("auto", "Storage of the frozen weights under LoRA.", choices=("auto", *QUANTIZATIONS))
     patience: int | None = setting(None, "Stop after this many validations without a gain; keep the best.", at_least=1)

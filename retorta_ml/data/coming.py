@@ -12,15 +12,18 @@ _TOKENS_PER_CHARACTER = 0.5  # 1.5 times a reference, at three characters a toke
 
 
 def as_predictions(
-    prompts: Sequence[Example], classes: Sequence[str] | None, max_new_tokens: int | None
+    prompts: Sequence[Example], classes: Sequence[str] | None, max_new_tokens: int | None, like: Sequence[Example] = ()
 ) -> tuple[Columns, list[Example]]:
-    """The prompts, each with one of the `classes` or else with the longest answer that it may get."""
+    """The prompts, each with one of the `classes` or else with the longest answer that it may get.
+
+    Its length follows the references of `like`, or their own.
+    """
     if classes:
         labelled = [
             Example(text=asked.question(), label=label) for asked, label in zip(prompts, itertools.cycle(classes))
         ]
         return Columns("label", {"text": "prompt", "label": "prediction"}, is_predictions=True), labelled
-    longest = max((len(text) for asked in prompts for text in asked.references()), default=0)
+    longest = max((len(text) for asked in like or prompts for text in asked.references()), default=0)
     answer = _ONE_TOKEN * (max_new_tokens or round(longest * _TOKENS_PER_CHARACTER) or _TOKENS_WITHOUT_REFERENCES)
 
     def answered(asked: Example) -> Example:

@@ -146,15 +146,21 @@ def open_readers(data: Data) -> dict[str, Reader]:
     return readers
 
 
+def open_held_out(data: Data) -> dict[str, Reader]:
+    """Those of a training that has no labelled examples."""
+    sources = {"valid": data.valid, "test": data.test}
+    return {name: open_reader(source, data, f"data.{name}") for name, source in sources.items() if source}
+
+
 def check_has_training(data: Data) -> None:
     if data.train is None and (data.valid or data.test):
         raise RequestError("data.valid and data.test need training examples too: add data.train=FILE.")
 
 
-def check_alike(name: str, columns: Columns, train: Columns) -> None:
+def check_alike(name: str, columns: Columns, train: Columns, trained: str = "data.train") -> None:
     if not columns.goes_with(train):
         raise RequestError(
-            f"data.{name} is read as {columns.describe()} and data.train as {train.describe()}: "
+            f"data.{name} is read as {columns.describe()} and {trained} as {train.describe()}: "
             "give both the same columns."
         )
 

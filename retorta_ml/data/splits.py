@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import heapq
+import itertools
 import json
 import random
 from array import array
@@ -10,9 +11,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from launcher.api import Config, Data, RequestError
+from retorta_ml.data.coming import as_predictions
 from retorta_ml.data.examples import Example, Shape
+from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.overlap import Learned, learned
-from retorta_ml.data.reading import Reader, describe_skipped, open_readers
+from retorta_ml.data.reading import Reader, describe_skipped, open_held_out, open_reader, open_readers
 
 MAX_CLASSES = 10_000
 _VALID_MAX, _VALID_MAX_WITH_LABELS = 128, 1000
@@ -50,6 +53,8 @@ class Splits:
     """For each held-out split, how many of its examples ask what a training example asks."""
     class_counts: dict[str, int] = dataclasses.field(default_factory=dict)
     """In the training split."""
+    taught_count: int = 0
+    """How many of the training examples, its last, have a teacher's answer in place of a label."""
 
     def __iter__(self) -> Iterator[Split]:
         return (split for split in (self.train, self.valid, self.test) if split)
@@ -66,27 +71,23 @@ def survey(config: Config, sample_size: int) -> Splits:
     shape = readers["train"].columns.shape
     drawn, count, digests, labels = _draw(readers["train"], _most_held(data, shape) + sample_size, config.seed)
 
-    held_count = _held_count(data, shape, count)
-    if count <= held_count:
+    held_out = held_count(data, shape, count)
+    if count <= held_out:
         raise RequestError(
             f"data.train has {count} usable example(s){describe_skipped(readers['train'])}, "
             "too few to train and validate: add rows, or check the columns."
         )
-    held = sorted(drawn[:held_count], key=lambda pair: pair[0])
+    held = sorted(drawn[:held_out], key=lambda pair: pair[0])
     left_out = frozenset(index for index, _ in held)
 
     def key(name: str, *more: object) -> str:
-        columns = readers[name].columns
-        reading = [hashes[f"data.{name}"], columns.describe(), data.context, data.normalize]
-        reading += [data.encoding] if data.encoding else []
-        reading += [f"lists: {columns.splits_lists}"] if columns.may_hold_several else []
-        return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
+        return _key(readers[name], hashes[f"data.{name}"], data, *more)
 
     given = {name: Split(name, key(name), reader) for name, reader in readers.items() if name != "train"}
     train = Split("train", key("train", "without", sorted(left_out)), readers["train"], left_out)
     valid = given.get("valid") or Split("valid", key("train", "only", sorted(left_out)), [e for _, e in held])
 
-    trained, train_count, seen = Learned(digests, (example for _, example in held)), count - held_count, {}
+    trained, train_count, seen = Learned(digests, (example for _, example in held)), count - held_out, {}
     notes, warnings = [f"train: {train_count:,} examples{describe_skipped(readers['train'])}"], []
     for split in (valid, *([given["test"]] if "test" in given else [])):
         seen[split.name], own = trained.count(split)
@@ -99,11 +100,35 @@ def survey(config: Config, sample_size: int) -> Splits:
                 f"{seen[split.name]:,} of the {own:,} {split.name} examples are also in train, by what they ask, "
                 "so their figures will look better than the model is: remove the repeated rows."
             )
-    sample = [_shortened(example) for _, example in drawn[held_count:][:sample_size]]
+    sample = [_shortened(example) for _, example in drawn[held_out:][:sample_size]]
     classes, counts = sorted(labels) or None, dict(labels - Counter(str(example.label) for _, example in held))
     return Splits(
         train, valid, given.get("test"), train_count, shape, classes, sample, hashes, notes, warnings, seen, counts
     )
+
+
+def survey_without_labels(config: Config) -> Splits:
+    """With nothing to train on until a teacher has answered. The sample has stand-ins, or else held-out examples."""
+    data, readers = config.data, open_held_out(config.data)
+    hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
+    given = {name: Split(name, _key(reader, hashes[f"data.{name}"], data), reader) for name, reader in readers.items()}
+    prompts = list(itertools.islice(open_reader(data.unlabeled or "", data, "data.unlabeled"), SAMPLE_ROWS))
+    columns, sample = as_predictions(prompts, None, config.generate.max_new_tokens)
+    sample = list(itertools.islice(itertools.chain(*given.values()), SAMPLE_ROWS)) or sample
+    notes = [
+        "train: no labelled examples",
+        *(f"{name}: {sum(1 for _ in own):,} examples" for name, own in given.items()),
+    ]
+    train, valid = Split("train", "", []), given.get("valid") or Split("valid", "", [])
+    return Splits(train, valid, given.get("test"), 0, columns.shape, None, sample, hashes, notes, [])
+
+
+def _key(reader: Reader, digest: str, data: Data, *more: object) -> str:
+    columns = reader.columns
+    reading = [digest, columns.describe(), data.context, data.normalize]
+    reading += [data.encoding] if data.encoding else []
+    reading += [f"lists: {columns.splits_lists}"] if columns.may_hold_several else []
+    return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
 
 def training_examples(reader: Reader, data: Data, seed: int) -> Iterable[Example]:
@@ -111,7 +136,7 @@ def training_examples(reader: Reader, data: Data, seed: int) -> Iterable[Example
     if data.valid:
         return reader
     drawn, count, _, _ = _draw(reader, _most_held(data, reader.columns.shape), seed)
-    held = drawn[: _held_count(data, reader.columns.shape, count)]
+    held = drawn[: held_count(data, reader.columns.shape, count)]
     return Split("train", "", reader, frozenset(index for index, _ in held))
 
 
@@ -119,7 +144,7 @@ def _most_held(data: Data, shape: Shape) -> int:
     return data.valid_max or (_VALID_MAX_WITH_LABELS if shape == "label" else _VALID_MAX)
 
 
-def _held_count(data: Data, shape: Shape, count: int) -> int:
+def held_count(data: Data, shape: Shape, count: int) -> int:
     return 0 if data.valid else min(_most_held(data, shape), max(1, round(count * data.valid_share)))
 
 

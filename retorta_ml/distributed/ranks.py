@@ -118,6 +118,15 @@ def add_pass(idle_pass: Callable[[], None]) -> Callable[[], None]:
     return lambda: _agree_on_pass(kind)
 
 
+@contextmanager
+def forgetting_passes() -> Iterator[None]:
+    """The kinds of pass that are declared in the block end with it, and so let go of their models."""
+    kept = len(_idle_passes)
+    yield
+    wait_for_all()
+    del _idle_passes[kept:]
+
+
 def _agree_on_pass(kind: int) -> None:
     """The lowest kind that any rank wants goes next. One past the last kind means no pass at all."""
     while _idle_passes:

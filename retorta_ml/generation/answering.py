@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from retorta_ml.generation.choosing import Decoding, Sampler, own_rules, rules_c
 from retorta_ml.generation.decoder import SDPA_WITHOUT_WAITS, Decoder, takes_padding
 from retorta_ml.models.loading import Model
 from retorta_ml.models.network import Network
+
+T = TypeVar("T")
 
 STEP_TOKENS = {"cpu": 24, "cuda": 256}
 """What a pass costs however few rows it has, in tokens of a prompt: reading the weights, or launching the kernels."""
@@ -84,15 +87,20 @@ class Answerer:
                 width, padding = len(prompt.tokens), 0
         return batches
 
+    @property
+    def needs_all_ranks(self) -> bool:
+        """The ranks of a sharded model help each other with whole passes, and a decoder's step is no whole pass."""
+        return self.network.is_sharded and self.network.family == "seq2seq"
+
     def answer(self, batch: Sequence[Prompt], should_stop: Callable[[], bool] = lambda: False) -> list[Answer]:
-        """For one of `batches`. If a GPU has no memory for it, it is halved."""
-        try:
-            return self._classify(batch) if self.network.family == "classifier" else self._complete(batch, should_stop)
-        except RuntimeError as error:
-            if len(batch) == 1 or not is_out_of_gpu_memory(error) or self.network.is_sharded:
-                raise
-        half = len(batch) // 2  # outside the handler, whose traceback holds the tensors
-        return self.answer(batch[:half], should_stop) + self.answer(batch[half:], should_stop)
+        """For one of `batches`."""
+        if self.network.family == "classifier":
+            return self._halving(self._classify, batch)
+        return list(map(self._spell, batch, self.write(batch, should_stop)))
+
+    def write(self, batch: Sequence[Prompt], should_stop: Callable[[], bool] = lambda: False) -> list[list[int]]:
+        """The tokens of each answer, with the one that ends it."""
+        return self._halving(lambda part: self._complete(part, should_stop), batch)
 
     def texts(self, prompts: Sequence[Prompt]) -> list[str | None]:
         """For a few prompts, in their order. None for one that does not fit."""
@@ -105,7 +113,17 @@ class Answerer:
         with contextlib.closing(self._write([prompt])) as steps:
             yield from (token for written in steps for _, token in written if token not in self._ends)
 
-    def _complete(self, batch: Sequence[Prompt], should_stop: Callable[[], bool]) -> list[Answer]:
+    def _halving(self, work: Callable[[Sequence[Prompt]], list[T]], batch: Sequence[Prompt]) -> list[T]:
+        """For as long as a GPU has no memory for the batch."""
+        try:
+            return work(batch)
+        except RuntimeError as error:
+            if len(batch) == 1 or not is_out_of_gpu_memory(error) or self.network.is_sharded:
+                raise
+        half = len(batch) // 2  # outside the handler, whose traceback holds the tensors
+        return self._halving(work, batch[:half]) + self._halving(work, batch[half:])
+
+    def _complete(self, batch: Sequence[Prompt], should_stop: Callable[[], bool]) -> list[list[int]]:
         answers: list[list[int]] = [[] for _ in batch]
         with contextlib.closing(self._write(batch)) as steps:
             for written in steps:
@@ -113,7 +131,7 @@ class Answerer:
                     raise Stopped
                 for index, token in written:
                     answers[index].append(token)
-        return list(map(self._spell, batch, answers))
+        return answers
 
     def _spell(self, prompt: Prompt, tokens: list[int]) -> Answer:
         has_end = tokens[-1] in self._ends

@@ -131,9 +131,7 @@ def _in_rounds(
 ) -> Iterator[tuple[dict[int, Answer], bool]]:
     """For each round, in which a rank takes one batch: its answers by row, and whether to stop."""
     network = answerer.network
-    # The ranks of a sharded model help each other with whole passes, and a decoder's step is no whole pass.
-    all_take_each = network.is_sharded and network.family == "seq2seq"
-    own, count = (0, 1) if all_take_each else (ranks.own(), ranks.count())
+    own, count = (0, 1) if answerer.needs_all_ranks else (ranks.own(), ranks.count())
     should_stop = (lambda: False) if network.is_sharded else _now_and_then(lambda: reporter.stop_requested)
     for start in range(0, len(batches), count):
         answers, failure = {}, None

@@ -32,5 +32,9 @@ class AnswerMemory:
         """The most that a batch is given. On the CPU, memory that a job asks for is taken from others."""
         return max(_LEAST_USEFUL_BYTES, self.shape.parameters * self.value_bytes) if self.device == "cpu" else 2**40
 
+    def within_step(self) -> int:
+        """What an on-policy step may take. It is the same on any node, since batches decide the rounding."""
+        return max(_LEAST_USEFUL_BYTES // 2, self.shape.parameters * self.value_bytes // 2)
+
     def fits(self, room: int, prompts: int, width: int, new_tokens: int) -> bool:
         return prompts <= USEFUL_PROMPTS[self.device] and self.batch(prompts, width, new_tokens) <= room

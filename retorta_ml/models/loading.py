@@ -56,8 +56,8 @@ class LoadOptions:
     is_trained: bool = False
     lora_rank: int = 0
     dropout: float | None = None
-    layers: int | None = None
-    """If it is to be cut, how many it keeps."""
+    layers: list[list[int]] | None = None
+    """If it is to be cut, those that each stack keeps."""
     merges: bool = True
     """Whether an adapter that an earlier run trained is merged. In 16 bits, that rounds some of it away."""
 

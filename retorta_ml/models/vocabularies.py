@@ -1,7 +1,10 @@
 """Comparing two models' vocabularies from their files, without torch."""
 
+import functools
 import json
 from pathlib import Path
+
+_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
 
 
 def knows_every_token(model: Path, other: Path) -> bool:
@@ -10,9 +13,15 @@ def knows_every_token(model: Path, other: Path) -> bool:
     return its.read_bytes() == others.read_bytes() or _read(others).items() <= _read(its).items()
 
 
+@functools.cache
+def differ_in_tokens(model: Path, other: Path) -> bool:
+    """Whether neither vocabulary extends the other. A folder with only a config is taken to have the other's."""
+    are_known = all(any((folder / name).is_file() for name in _NAMES) for folder in (model, other))
+    return are_known and not (knows_every_token(model, other) or knows_every_token(other, model))
+
+
 def _file(folder: Path) -> Path:
-    names = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
-    return next(folder / name for name in names if (folder / name).is_file())
+    return next(folder / name for name in _NAMES if (folder / name).is_file())
 
 
 def _read(file: Path) -> dict[str, int]:

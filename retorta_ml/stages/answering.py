@@ -3,6 +3,7 @@
 import functools
 import heapq
 import math
+import re
 import time
 from collections.abc import Iterable
 
@@ -38,11 +39,19 @@ def room_for_references(config: Config, model: Model, examples: Iterable[Example
 
 
 def answer_rows(
-    job: Job, model: Model, rows: Rows, journal: Journal, *, what: str, max_new_tokens: int, total: int | None = None
+    job: Job,
+    model: Model,
+    rows: Rows,
+    journal: Journal,
+    *,
+    what: str,
+    max_new_tokens: int,
+    total: int | None = None,
+    decoding: Decoding | None = None,
 ) -> Progress:
     """`what` names the rows in the log. Given their `total`, they are the steps that `status` shows."""
     config, started = job.config, time.monotonic()
-    decoding = Decoding(max_new_tokens, config.generate.temperature, config.generate.top_p, config.seed)
+    decoding = decoding or Decoding(max_new_tokens, config.generate.temperature, config.generate.top_p, config.seed)
     answerer = Answerer(model, max_length_of(config, model), decoding)
 
     def tell(progress: Progress) -> None:
@@ -96,7 +105,7 @@ def _batch_limit(job: Job, model: Model, what: str) -> Fits:
         own = gpu_memory(torch.device(job.device)).free
     # Autocast keeps a 16-bit copy of the weights that are trained.
     own -= 2 * sum(weight.numel() for weight in network.trained_weights().values()) * (network.dtype.itemsize == 2)
-    free, decision = min(ranks.gather(own)), f"room-for-{what.replace(' ', '-')}"
+    free, decision = min(ranks.gather(own)), "-".join(["room-for", *re.findall(r"\w+", what)])
     room = ranks.from_first(lambda: job.recall(decision))
     if room is None or room > free:
         usable = max(int(free * (1 - job.config.train.memory_reserve)), 1)

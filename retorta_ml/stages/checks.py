@@ -7,21 +7,17 @@ from retorta_ml.data.examples import SHAPES, Example, Family
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.memory.estimate import Method
 from retorta_ml.models.locate import ModelFiles
-from retorta_ml.models.vocabularies import knows_every_token
 from retorta_ml.stages.class_weights import check_class_weights
 from retorta_ml.stages.inputs import (
     PACKAGES,
     DataSample,
-    Teaching,
     check_data,
-    check_labels,
-    find_model,
     pin_model,
     sample_source,
 )
 from retorta_ml.stages.metric_checks import answer_figures, check_metrics
 from retorta_ml.stages.program.command import pin_data_files
-from retorta_ml.tasks import DISTILLATION_FIGURES, figures_of
+from retorta_ml.tasks import figures_of
 
 _NEEDS = {
     "causal": "a causal model, which learns from prompts and responses, text or messages",
@@ -30,13 +26,35 @@ _NEEDS = {
 }
 
 
-def check_training(
-    preflight: Preflight, key: str | None = None, teaching: Teaching | None = None, *, figures: Collection[str] = ()
-) -> None:
+def check_training(preflight: Preflight, key: str | None = None, *, figures: Collection[str] = ()) -> None:
     """Refuse settings that cannot work, and pin the data. With a `key`, also pin the model that `job.KEY` names.
 
     `figures` are those that a task of the job's own adds, so that `train.best_by` may name them.
     """
+    if key is None:
+        _check_steps(preflight)
+        preflight.packages += ["torch", "transformers"]
+        pin_data_files(preflight)
+        return check_plain_settings(preflight.config.train)
+    check_settings(preflight)
+    data = check_data(preflight)
+    check_class_weights(preflight, data)
+    check_trainable(preflight.config, files := check_model(preflight, key, data))
+    if not data.is_guess:
+        check_figures(preflight, files.family, data, figures)
+    return None
+
+
+def check_settings(preflight: Preflight, *, quantizes: bool = False) -> None:
+    """Of any transformer's training. `quantizes` tells of a second model that is stored in few bits."""
+    config, train = preflight.config, preflight.config.train
+    _check_steps(preflight)
+    # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
+    needs_8bit_state = "train.optimizer" in config.planned and train.optimizer.endswith("_8bit")
+    preflight.packages += PACKAGES + ["bitsandbytes"] * (needs_8bit_state or quantizes or train.quantize != "none")
+
+
+def _check_steps(preflight: Preflight) -> None:
     config, train = preflight.config, preflight.config.train
     check_method(config)
     if train.batch_size < config.world_size:
@@ -44,24 +62,6 @@ def check_training(
             f"A step's {train.batch_size} example(s) leave {config.world_size - train.batch_size} of the "
             f"{config.world_size} ranks without one: train.batch_size counts over all ranks, so raise it."
         )
-    if key is None:
-        preflight.packages += ["torch", "transformers"]
-        pin_data_files(preflight)
-        return check_plain_settings(train)
-    # An 8-bit optimizer can fall back to 32 bits, but not where the plan chose it for lack of memory.
-    needs_8bit_state = "train.optimizer" in config.planned and train.optimizer.endswith("_8bit")
-    is_quantized = train.quantize != "none" or bool(teaching and teaching.quantize != "none")
-    preflight.packages += PACKAGES + ["bitsandbytes"] * (needs_8bit_state or is_quantized)
-    data = check_data(preflight)
-    check_class_weights(preflight, data)
-    if teaching:
-        _check_distillation(preflight, key, teaching, data)
-        key, figures = teaching.student_key(key), [*figures, *DISTILLATION_FIGURES]
-    else:
-        _check_trainable(config, _check_model(preflight, key, data))
-    if not data.is_guess:
-        _check_figures(preflight, find_model(preflight, key).family, data, figures)
-    return None
 
 
 def check_best_by(config: Config, figures: Collection[str]) -> None:
@@ -71,7 +71,7 @@ def check_best_by(config: Config, figures: Collection[str]) -> None:
         raise RequestError(f"train.best_by={train.best_by} {cause}: {suggest(train.followed_figure, set(figures))}")
 
 
-def _check_figures(preflight: Preflight, family: Family, data: DataSample, own: Collection[str]) -> None:
+def check_figures(preflight: Preflight, family: Family, data: DataSample, own: Collection[str]) -> None:
     config = preflight.config
     check_metrics(preflight, family, data.examples)
     of_task, of_answers = [*figures_of(family), *own], answer_figures(config, family, data.examples)
@@ -135,33 +135,7 @@ def check_plain_settings(train: Train) -> None:
             )
 
 
-def _check_distillation(preflight: Preflight, key: str, teaching: Teaching, data: DataSample) -> None:
-    teacher, layers = _check_model(preflight, teaching.key, data, is_teacher=True), teaching.student_layers
-    student = teacher if layers else _check_model(preflight, key, data)
-    _check_trainable(preflight.config, student, is_cut=bool(layers))
-    if layers and layers > (teacher.layers or 0):
-        raise RequestError(f"The teacher has {teacher.layers} layers: keep fewer with job.student_layers=.")
-    if teacher.family != student.family:
-        raise RequestError(f"The teacher is {teacher.family} and the student {student.family}: choose two of a kind.")
-    if teacher.family == "classifier" and not teacher.labels:
-        raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
-    if teacher.labels:
-        check_labels(data.examples, teacher.labels, "data.train", "the teacher")
-    if preflight.once(knows_every_token, teacher.tokenizer_folder, student.tokenizer_folder):
-        return
-    if not preflight.once(knows_every_token, student.tokenizer_folder, teacher.tokenizer_folder):
-        raise RequestError(
-            f"{teacher.name} and {student.name} have different tokenizers, so their predictions do not compare: "
-            "choose a student of the teacher's family, or cut one from it with job.student_layers=N."
-        )
-    if student.family != "causal" or teaching.loss == "mse":
-        raise RequestError(
-            "The student has tokens that the teacher lacks, which only a causal student under a loss other than "
-            "mse can align: refit the teacher instead, and the student will adopt its tokens."
-        )
-
-
-def _check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher: bool = False) -> ModelFiles:
+def check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher: bool = False) -> ModelFiles:
     """Pin a model, and see that it suits the data."""
     config, files, label = preflight.config, pin_model(preflight, key), f"job.{key}"
     check_shape(files, data, label, is_teacher=is_teacher)
@@ -204,7 +178,7 @@ def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -
     return all(len(tokenizer.encode(prompt[: 20 * max_length])) >= max_length for prompt in prompts)
 
 
-def _check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:
+def check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:
     if files.is_quantized and (files.base or is_cut or not config.train.lora_rank):
         way = "start from its unquantized model" if files.base or is_cut else "adapt it with train.lora_rank=16"
         raise RequestError(f"{files.name} is stored quantized, so its weights cannot be trained: {way}.")

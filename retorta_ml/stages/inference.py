@@ -76,7 +76,7 @@ def evaluate(job: Job, model: Model) -> None:
     describe_figures(job, task.figures, judge.figures, splits=["test"])
     job.report(parameters=model.network.size())
     if not ranks.from_first(lambda: job.recall("measured")):
-        _measure_loss(job, task)
+        _record_loss(job, task)
         job.remember("measured", True)
     if judge.figures:
         _answer(job, model, test, journal, "test prompts", room_for_references(job.config, model, test))
@@ -108,17 +108,33 @@ def _as_test_split(job: Job, test: _Source) -> Splits:
     return Splits(train, valid, Split("test", key, test), 0, test.shape, None, [], test.hashes, [], [])
 
 
-def _measure_loss(job: Job, task: Supervised) -> None:
-    assert task.splits.test
-    model, max_length = task.model, max_length_of(job.config, task.model)
+def measure_loss(job: Job, model: Model, split: Split, splits: Splits, *, tells: bool = False) -> dict[str, float]:
+    """The figures of a model that is not being trained. There are none if no answer lies within its tokens."""
+    max_length = max_length_of(job.config, model)
     encoder = Encoder(model.tokenizer, model.network.family, max_length, model.labels)
     with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
-        tokens = tokenize(task.splits.test, encoder, job.cache_dir)
-    job.event("tokens", f"test: {tokens.counts.describe(max_length)}", split="test", **vars(tokens.counts))
+        tokens = tokenize(split, encoder, job.cache_dir)
+    if tells:
+        job.event(
+            "tokens", f"{split.name}: {tokens.counts.describe(max_length)}", split=split.name, **vars(tokens.counts)
+        )
     if not len(tokens):
+        return {}
+    batcher = MicroBatcher(
+        Supervised(model, splits), MicroBatchLimit(_LOSS_TOKENS[model.network.device.type] >> job.shrinks)
+    )
+    figures = validation.evaluate(
+        batcher, tokens, _DEBUG_ROWS if job.config.debug else None, lambda: job.stop_requested
+    )
+    model.network.reshard_tables()
+    return figures
+
+
+def _record_loss(job: Job, task: Supervised) -> None:
+    assert task.splits.test
+    if not (figures := measure_loss(job, task.model, task.splits.test, task.splits, tells=True)):
+        max_length = max_length_of(job.config, task.model)
         return job.warn(f"No answer lies within data.max_length={max_length} tokens, so there is no loss: raise it.")
-    limit = MicroBatchLimit(_LOSS_TOKENS[model.network.device.type] >> job.shrinks)
-    figures = validation.evaluate(MicroBatcher(task, limit), tokens, should_stop=lambda: job.stop_requested)
     described = "  ".join(f"{name} {value:.4g}" for name, value in figures.items())
     job.event("eval", f"test: {described}", split="test", step=0, **figures)
     return job.report(**{f"test_{name}": value for name, value in figures.items()})

@@ -19,6 +19,7 @@ from retorta_ml.data.reading import (
     check_has_training,
     describe_lists,
     describe_skipped,
+    open_held_out,
     open_reader,
     open_readers,
 )
@@ -47,6 +48,13 @@ class Teaching:
     loss: str = "kl"
     student_layers: int | None = None
     """If the student is cut from the teacher, the layers that it keeps."""
+    alpha: float | None = None
+    """None is `auto`."""
+    on_policy: float = 0.0
+    answers: int = 1
+    """To each prompt of `data.unlabeled`."""
+    tune: str = "auto"
+    baseline: bool = False
 
     def student_key(self, key: str) -> str:
         return self.key if self.student_layers else key
@@ -86,9 +94,13 @@ class _ComingModel(ModelFiles):
 def check_data(preflight: Preflight) -> DataSample:
     if preflight.config.data.unlabeled:
         raise RequestError(
-            "data.unlabeled has no answers to learn from: have a model write them with job=generate, "
-            "and train on those with data.train=run:NAME."
+            "data.unlabeled has no answers to learn from: have a teacher answer it with job=distill, "
+            "or with job=generate and then train on data.train=run:NAME."
         )
+    return check_labelled(preflight)
+
+
+def check_labelled(preflight: Preflight) -> DataSample:
     sample = preflight.found["data"] = _pinned(preflight, _sample_training(preflight, preflight.config.data))
     return sample
 
@@ -261,10 +273,12 @@ def pinned_model(job: Job, key: str) -> ModelFiles:
 
 def read_data(job: Job) -> "Splits":
     """The examples that `data.` names, read through once and split."""
-    from retorta_ml.data.splits import survey  # with NumPy, which submission does without
+    from retorta_ml.data.splits import survey, survey_without_labels  # with NumPy, which submission does without
 
-    splits = survey(job.config, sample_size=job.config.refit.corpus_cap)
-    splits.warnings.extend(_hold_to(job, splits.hashes, lambda: open_readers(job.config.data)))
+    config, data = job.config, job.config.data
+    has_labels = bool(data.train or not data.unlabeled)
+    splits = survey(config, sample_size=config.refit.corpus_cap) if has_labels else survey_without_labels(config)
+    splits.warnings.extend(_hold_to(job, splits.hashes, lambda: (open_readers if has_labels else open_held_out)(data)))
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:
         job.warn(warning)

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 
 from launcher.api import Job
 from retorta_ml.data.examples import Example, Family, Prediction
@@ -62,20 +63,14 @@ class Judge:
         job, untrained = self._job, self._tally()
         earlier = {prediction.row: untrained.add(prediction) for prediction in before or ()}
         pairs = []
-        with tempfile.TemporaryFile(dir=job.path) as scratch:  # /tmp may be memory
-            tally = FullTally(self.figures, self._own, scratch, of_classes=self._of_classes)
-            with whole_file(job.path / file) as lines:
-                for prediction in predictions:
-                    scores = tally.add(prediction)
-                    lines.write(encode_prediction(prediction, scores))
-                    if earlier.get(prediction.row):
-                        pairs.append((earlier[prediction.row], scores))
-                    job.alive()
-            if not tally.rows:
-                return {}
-            with whole_file(job.path / "scores" / f"{split}.npy") as table:
-                figures = tally.finish(table, job.alive)
 
+        def pair(prediction: Prediction, scores: Scores) -> None:
+            if earlier.get(prediction.row):
+                pairs.append((earlier[prediction.row], scores))
+
+        tally, figures = self._tabulate(predictions, job.path / file, job.path / "scores" / f"{split}.npy", pair)
+        if not tally.rows:
+            return {}
         entry = dict(predictions=file, rows=tally.rows, available=available, digest=tally.digest)
         entry |= dict(seen_in_training=seen_in_training, figures=_as_json(figures))
         by_class = tally.pool.describe(self._labels) if isinstance(tally.pool, Confusion) else {}
@@ -88,6 +83,29 @@ class Judge:
         self._announce(split, figures, tally.rows, available, values_before)
         self._warn(_SPLIT_NAMES.get(split, split), tally, pairs)
         return values
+
+    def examine(self, predictions: Iterable[Prediction], file: Path, table: Path) -> dict[str, dict[str, float]]:
+        """The figures of another model than the run's own, with their intervals. Only the two files are written."""
+        return _as_json(self._tabulate(predictions, file, table)[1])
+
+    def _tabulate(
+        self,
+        predictions: Iterable[Prediction],
+        file: Path,
+        table: Path,
+        note: Callable[[Prediction, Scores], None] = lambda *_: None,
+    ) -> tuple[FullTally, dict[str, Figure]]:
+        with tempfile.TemporaryFile(dir=self._job.path) as scratch:  # /tmp may be memory
+            tally = FullTally(self.figures, self._own, scratch, of_classes=self._of_classes)
+            with whole_file(file) as lines:
+                for prediction in predictions:
+                    lines.write(encode_prediction(prediction, scores := tally.add(prediction)))
+                    note(prediction, scores)
+                    self._job.alive()
+            if not tally.rows:
+                return tally, {}
+            with whole_file(table) as rows:
+                return tally, tally.finish(rows, self._job.alive)
 
     def _tally(self) -> Tally:
         return Tally(self.figures, self._own, of_classes=self._of_classes)

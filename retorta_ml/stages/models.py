@@ -1,17 +1,20 @@
 """Loading a job's models, in the precision and the sharding that suit its node, and saving the result."""
 
 import dataclasses
+import gc
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from launcher.api import Job, JobError, format_bytes
+from launcher.api import Config, Job, JobError, Train, format_bytes
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.splits import Splits
 from retorta_ml.distributed import ranks
 from retorta_ml.distributed.shards import gather_on_first
-from retorta_ml.memory.allocator import keep_tensors_off_the_heap
+from retorta_ml.memory.allocator import keep_tensors_off_the_heap, return_freed_memory
 from retorta_ml.memory.estimate import Method
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.memory.sizing import RUNTIME_BYTES, fit_step
@@ -21,29 +24,75 @@ from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.network import Network
 from retorta_ml.models.precision import DTYPES, choose_precision
 from retorta_ml.models.saving import write_model
+from retorta_ml.stages.cutting import choose_layers
 from retorta_ml.stages.inputs import Teaching, pinned_model
 from retorta_ml.stages.planning import describe_work
+
+_PLAIN_TURNS = (
+    "{% for turn in messages %}{{ turn.content }}{{ eos_token if turn.role == 'assistant' else '\\n' }}{% endfor %}"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How a distillation's models are loaded on this node, and the files that its student starts from."""
+
+    dtype: torch.dtype
+    shards: bool
+    student: ModelFiles
 
 
 def load_model(job: Job, splits: Splits, key: str = "model") -> Model:
     """The model that the setting `job.KEY` names, ready to be trained as `train.` says."""
     files = pinned_model(job, key)
-    # A classifier that is trained further keeps its classes, and their order.
-    labels = files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
     dtype = settle_precision(job, files)
-    shards = _settle_sharding(job, splits, dtype, [files])
-    return _load(job, files, _training_options(job, dtype, labels), "model", shards=shards)
+    options = _training_options(job, job.config.train, dtype, _classes(files, splits))
+    return _load(job, files, options, "model", shards=_settle_sharding(job, splits, dtype, [files]))
 
 
-def load_student_and_teacher(job: Job, splits: Splits, key: str, teaching: Teaching) -> tuple[Model, Model]:
-    """The student as `load_model` gives it, with the teacher's classes; and the teacher, frozen."""
-    teacher_files, files = pinned_model(job, teaching.key), pinned_model(job, teaching.student_key(key))
-    dtype = settle_precision(job, teacher_files, files)
-    shards = _settle_sharding(job, splits, dtype, [files, teacher_files], teaching)
-    teacher = load_frozen(job, teacher_files, dtype, teaching.quantize, shards, role="teacher")
-    job.report(teacher_parameters=teacher.network.size())
-    options = _training_options(job, dtype, teacher.labels, teaching.student_layers)
-    return _load(job, files, options, "model", shards=shards), teacher
+def settle_placement(job: Job, splits: Splits, key: str, teaching: Teaching) -> Placement:
+    teacher, student = pinned_model(job, teaching.key), pinned_model(job, teaching.student_key(key))
+    dtype = settle_precision(job, teacher, student)
+    return Placement(dtype, _settle_sharding(job, splits, dtype, [student, teacher], teaching), student)
+
+
+def load_teacher(job: Job, placement: Placement, files: ModelFiles, quantize: str, role: str) -> Model:
+    return _able_to_converse(load_frozen(job, files, placement.dtype, quantize, placement.shards, role), placement)
+
+
+def load_learner(
+    job: Job, splits: Splits, placement: Placement, teaching: Teaching, teacher: Model, role: str
+) -> Model:
+    """A student of this teacher, or cut from it."""
+    count = teaching.student_layers
+    layers = choose_layers(job, teacher, splits, count) if count else None
+    options = _training_options(job, job.config.train, placement.dtype, teacher.labels, layers)
+    return _load(job, teacher.files if layers else placement.student, options, role, shards=placement.shards)
+
+
+def load_for_tuning(
+    job: Job, config: Config, splits: Splits, placement: Placement, files: ModelFiles, *, shards: bool
+) -> Model:
+    """The teacher, ready to be trained as `config` says."""
+    options = _training_options(job, config.train, placement.dtype, _classes(files, splits))
+    return _able_to_converse(_load(job, files, options, "tuning_model", shards=shards, seed=config.seed), placement)
+
+
+@contextmanager
+def for_a_while() -> Iterator[None]:
+    """Give back the memory of the models that were loaded in the block, which nothing else may refer to."""
+    with ranks.forgetting_passes():
+        yield
+    gc.collect()
+    free_caches()
+    return_freed_memory()
+
+
+def memory_of_rank(job: Job) -> int:
+    """The least that any rank has for a step. The estimate counts CUDA's context, which is already there."""
+    if job.device == "cpu":
+        return min(ranks.gather(job.memory().limit // job.config.ranks_per_node))
+    return min(ranks.gather(torch.cuda.mem_get_info(job.device)[0] + RUNTIME_BYTES["cuda"]))
 
 
 def load_for_inference(job: Job) -> Model:
@@ -84,13 +133,31 @@ def load_frozen(
     return _load(job, files, options, role, shards=shards and quantize == "none" and not files.is_quantized)
 
 
-def _training_options(job: Job, dtype: torch.dtype, labels: list[str] | None, layers: int | None = None) -> LoadOptions:
-    train, trusts = job.config.train, job.settings.trust_remote_code
+def _classes(files: ModelFiles, splits: Splits) -> list[str] | None:
+    """A classifier that is trained further keeps its classes, and their order."""
+    return files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
+
+
+def _able_to_converse(teacher: Model, placement: Placement) -> Model:
+    """The student's data may be conversations. A teacher with no template reads each turn as it reads a prompt."""
+    tokenizer = teacher.tokenizer
+    if teacher.network.family == "causal" and not tokenizer.chat_template and placement.student.has_chat_template:
+        opens = tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        tokenizer.chat_template = "{{ bos_token }}" * opens + _PLAIN_TURNS
+    return teacher
+
+
+def _training_options(
+    job: Job, train: Train, dtype: torch.dtype, labels: list[str] | None, layers: list[list[int]] | None = None
+) -> LoadOptions:
+    trusts = job.settings.trust_remote_code
     return LoadOptions(dtype, trusts, labels, train.quantize, True, train.lora_rank or 0, train.dropout, layers)
 
 
-def _load(job: Job, files: ModelFiles, options: LoadOptions, role: str, *, shards: bool) -> Model:
-    torch.manual_seed(job.config.seed)  # for a new classifier head, and for LoRA
+def _load(
+    job: Job, files: ModelFiles, options: LoadOptions, role: str, *, shards: bool, seed: int | None = None
+) -> Model:
+    torch.manual_seed(job.config.seed if seed is None else seed)  # for a new classifier head, and for LoRA
     weights, adapter = _load_sharded(job, files, options) if shards else load_weights(files, job.device, options)
     network = Network(weights, files.family, options.dtype, job.config.data.max_length)
     if shards:

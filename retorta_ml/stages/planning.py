@@ -14,9 +14,10 @@ from retorta_ml.memory.scaling import advise_on_gpus
 from retorta_ml.memory.shapes import shape_of
 from retorta_ml.memory.sizing import Fit, fit_step
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.vocabularies import differ_in_tokens
 from retorta_ml.stages.checks import check_method
 from retorta_ml.stages.inputs import DataSample, Teaching, find_model, sample_data
-from retorta_ml.tasks import LOSS_BYTES
+from retorta_ml.tasks import FOLDING_BYTES, LOSS_BYTES
 
 CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of Python
 HOST_MARGIN = 1.25
@@ -96,9 +97,14 @@ def describe_work(
         device="cpu",
         value_bytes=4,
         new_tokens=0 if config.refit.mode == "never" else config.refit.new_tokens,
-        frozen=Frozen(shapes[1], teaching.quantize, LOSS_BYTES[teaching.loss]) if teaching else None,
+        frozen=Frozen(shapes[1], teaching.quantize, _loss_bytes(teaching, *files)) if teaching else None,
         ranks=config.world_size,
     )
+
+
+def _loss_bytes(teaching: Teaching, student: ModelFiles, teacher: ModelFiles) -> int:
+    is_folded = student.family != "classifier" and differ_in_tokens(student.tokenizer_folder, teacher.tokenizer_folder)
+    return LOSS_BYTES[teaching.loss] + FOLDING_BYTES * is_folded
 
 
 def _lora_rank_for(place: Place) -> int:

@@ -27,11 +27,11 @@ _TRAINED = "bold green"
 def show_data(config: Config, settings: Any, key: str = "model", *, as_json: bool = False) -> None:
     """Tokens are those of the model that `job.KEY` names."""
     data = config.data
-    is_training = bool(data.train or data.valid or not (data.test or data.unlabeled))
+    is_training = bool(data.train or not (data.unlabeled or (data.test and not data.valid)))
     readers = open_readers(data) if is_training else {}
     asked = {
         name: open_reader(source, data, f"data.{name}")
-        for name, source in {"unlabeled": data.unlabeled, "test": data.test}.items()
+        for name, source in {"unlabeled": data.unlabeled, "valid": data.valid, "test": data.test}.items()
         if source and name not in readers
     }
     if as_json:

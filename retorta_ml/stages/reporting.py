@@ -66,8 +66,11 @@ def describe_figures(
             job.describe_figure(f"{split}_{name}", better=better, label=label, is_share=name in {*LABELS, "agreement"})
 
 
-def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:
-    """A loss does not show what a model says: the first validation examples, as it and any teacher answer them."""
+def show_samples(task: TokenTask, config: Config, reporter: Reporter, before: Mapping[str, str]) -> None:
+    """A loss does not show what a model says: the first validation examples, as it and any teacher answer them.
+
+    `before` has the untrained model's answers, by their questions.
+    """
     encoder, decoding = task.encoder, Decoding(_DEBUG_NEW_TOKENS if config.debug else _NEW_TOKENS)
     try:
         usable = (example for example in task.splits.valid if encoder.encode([example])[0].target_count)
@@ -76,9 +79,10 @@ def show_samples(task: TokenTask, config: Config, reporter: Reporter) -> None:
         for index, (question, expected) in enumerate(asked):
             prompt, said = question.question(), {who: texts[index] for who, texts in answers.items()}
             if said["answer"] is not None:
-                reporter.event(
-                    "sample", f"{prompt[-100:]!r} -> {said['answer']!r}", prompt=prompt, expected=expected, **said
-                )
+                others = {"before training": before.get(prompt), "teacher": said.get("teacher_answer")}
+                aside = "; ".join(f"{who}: {text[:100]!r}" for who, text in others.items() if text is not None)
+                line = f"{prompt[-200:]!r} -> {said['answer']!r}" + f" ({aside})" * bool(aside)
+                reporter.event("sample", line, prompt=prompt, expected=expected, **said)
     except Exception as error:  # a trained model is not to be lost over its illustrations
         reporter.warn(f"No sample answers could be generated: {error!r}")
 

@@ -30,9 +30,10 @@ from retorta_ml.stages.training_answers import TrainingAnswers
 from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.supervised import Supervised, TokenTask
 from retorta_ml.tasks.task import Task
-from retorta_ml.training.loop import Trainer, seed_torch
+from retorta_ml.training.loop import Answers, Trainer, seed_torch
 from retorta_ml.training.micro_batching import MicroBatcher
 from retorta_ml.training.refit import Refit
+from retorta_ml.training.schedule import plan_schedule
 from retorta_ml.training.teacher_cache import cache_teacher
 
 
@@ -52,19 +53,21 @@ def train(job: Job, task: Task[Any], *, name: str = "", epochs: int | None = Non
         describe_figures(job, task.figures, answers.figures if answers else {})
 
     if isinstance(task, TokenTask):
-        batcher, refit = _prepare_transformer(job, task, config, reporter, answers)
-        with sharding_tables(task.network) if task.model.shards_tables else contextlib.nullcontext():
-            _run_loop(job, name, batcher, config, reporter, refit, answers)
-        stop_at_end_of_turn(task.network, task.encoder)
+        batcher = _train_transformer(job, task, name, config, reporter, answers, saves_last_step=bool(name))
         # The last steps may be in no checkpoint, so after a request to stop the model comes first.
         (is_in_haste,) = ranks.anyone(job.stop_requested)
         if not is_in_haste and (ranks.own() == 0 or batcher.has_sharded_model):  # which needs all ranks to answer
-            show_samples(task, config, reporter)
+            show_samples(task, config, reporter, answers.untrained() if answers else {})
     else:
-        _run_loop(job, name, _prepare_module(job, task), config, reporter)
+        _run_loop(job, name, _prepare_module(job, task), config, reporter, saves_last_step=bool(name))
     reporter.report(parameters=task.network.size())
     if not name:
         write_trainer_files(job)
+
+
+def train_aside(job: Job, task: TokenTask, name: str, config: Config, answers: Answers | None = None) -> None:
+    """As `train` with a `name`, under another config. The caller keeps what it needs of the result."""
+    _train_transformer(job, task, name, config, Preliminary(job, name), answers, saves_last_step=False)
 
 
 def refit_vocabulary(job: Job, splits: Splits, key: str = "model") -> Model:
@@ -80,8 +83,25 @@ def refit_vocabulary(job: Job, splits: Splits, key: str = "model") -> Model:
     return model
 
 
+def _train_transformer(
+    job: Job,
+    task: TokenTask,
+    name: str,
+    config: Config,
+    reporter: Reporter,
+    answers: Answers | None,
+    *,
+    saves_last_step: bool,
+) -> MicroBatcher:
+    batcher, refit = _prepare_transformer(job, task, config, reporter, answers)
+    with sharding_tables(task.network) if task.model.shards_tables else contextlib.nullcontext():
+        _run_loop(job, name, batcher, config, reporter, refit, answers, saves_last_step=saves_last_step)
+    stop_at_end_of_turn(task.network, task.encoder)
+    return batcher
+
+
 def _prepare_transformer(
-    job: Job, task: TokenTask, config: Config, reporter: Reporter, answers: TrainingAnswers | None
+    job: Job, task: TokenTask, config: Config, reporter: Reporter, answers: Answers | None
 ) -> tuple[MicroBatcher, Refit]:
     """Tune the memory, let the untouched model answer, refit the vocabulary, tokenise, and run any teacher once."""
     allocation = allocation_of(job)
@@ -94,13 +114,15 @@ def _prepare_transformer(
         job.offer_to_shrink()
     batcher = MicroBatcher(task, limit)
 
-    if answers:
+    if isinstance(answers, TrainingAnswers):
         answers.before_training()
     task.before_refit(reporter)
     refit = Refit(task, limit, config, allocation, reporter)
     refit.before_training()
     task.tokenize(config.data.max_length, job.cache_dir, reporter)
 
+    if isinstance(task, Distillation):
+        task.total_steps = plan_schedule(config.train, len(task.data["train"])).total_steps
     if isinstance(task, Distillation) and task.cache_bytes and not config.debug:
         if refit.has_later_rounds:
             job.log("teacher_cache", "not used, as each round of the refit moves the positions that it would hold")
@@ -130,11 +152,14 @@ def _run_loop(
     config: Config,
     reporter: Reporter,
     refit: Refit | None = None,
-    answers: TrainingAnswers | None = None,
+    answers: Answers | None = None,
+    *,
+    saves_last_step: bool,
 ) -> None:
+    """`saves_last_step`, so that a later attempt does not train it again."""
     free_caches()
     trainer = Trainer(batcher, config, job.checkpoints_dir / name, allocation_of(job), reporter, refit, answers)
-    trainer.train(saves_last_step=bool(name))  # so that a later attempt does not train it again
+    trainer.train(saves_last_step=saves_last_step)
     del trainer  # and the optimizer's state with it
     # What follows must not depend on whether this attempt took the steps, or only loaded their end.
     batcher.task.network.module.eval().zero_grad()

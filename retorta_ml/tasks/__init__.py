@@ -5,6 +5,8 @@ from retorta_ml.evaluation.own_metric import Better
 
 LOSS_BYTES = {"kl": 29, "reverse_kl": 29, "jsd": 37, "mse": 20}
 """The distillation losses, with their `Frozen.loss_bytes`."""
+FOLDING_BYTES = 16
+"""What comparing across tokenizers adds to them."""
 DISTILLATION_FIGURES: dict[str, Better] = {"kl": "lower", "agreement": "higher"}
 
 

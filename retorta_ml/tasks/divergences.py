@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from launcher.api import JobError, suggest
+from retorta_ml.data.tokenizing import IGNORED
 from retorta_ml.models.head import Loss, label_loss
 from retorta_ml.tasks import LOSS_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
 class DistillationLoss:
+    """A position whose target is IGNORED has no label, and learns from the teacher alone."""
+
     name: str
     temperature: float
     alpha: float
@@ -31,20 +34,23 @@ class DistillationLoss:
         if self.first_parts is None:
             return _log_probs(logits[:, : self.shared], temperature)
         probs = _log_probs(logits[:, : self.shared + len(self.first_parts)], temperature).exp()
-        folded = probs[:, : self.shared].index_add(1, self.first_parts, probs[:, self.shared :])
-        return folded.clamp_min(torch.finfo(folded.dtype).tiny).log()
+        return _log(probs[:, : self.shared].index_add(1, self.first_parts, probs[:, self.shared :]))
 
     def teacher_log_probs(self, logits: Tensor, temperature: float) -> Tensor:
         return _log_probs(logits[:, : self.shared], temperature)
 
-    def mixed(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Tensor:
-        imitation = self.alpha * self._imitation(logits, teacher_logits)
-        return imitation if self.alpha == 1 else imitation + (1 - self.alpha) * self.of_labels(logits, targets)
-
-    def _imitation(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    def mixed(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, is_compared: Tensor) -> Tensor:
+        """`is_compared` is for `FoldedLoss`: here every position is."""
         if self.name == "mse":
-            return (logits[:, : self.shared] - teacher_logits[:, : self.shared]).square().sum() / self.shared
-        student = self.student_log_probs(logits, self.temperature)
+            imitation = (logits[:, : self.shared] - teacher_logits[:, : self.shared]).square().mean(-1)
+        else:
+            imitation = self._divergence(self.student_log_probs(logits, self.temperature), teacher_logits)
+        if self.alpha == 1:
+            return imitation.sum()
+        labels = self.of_labels(logits, targets).sum() + (imitation * (targets == IGNORED)).sum()
+        return self.alpha * imitation.sum() + (1 - self.alpha) * labels
+
+    def _divergence(self, student: Tensor, teacher_logits: Tensor) -> Tensor:
         teacher = self.teacher_log_probs(teacher_logits, self.temperature)
         if self.name == "jsd":
             mixture = torch.logaddexp(student, teacher) - math.log(2)
@@ -54,9 +60,46 @@ class DistillationLoss:
         return divergence * self.temperature**2  # keeps the gradient's size as the temperature changes
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FoldedLoss(DistillationLoss):
+    """Across tokenizers: each model's probabilities are added up by the `shared` units of a `SharedVocabulary`.
+
+    A token's probability is that of its unit, times its own within the unit. The teacher teaches the first. The label
+    teaches the second, and all of a position that is not compared.
+    """
+
+    student_units: Tensor
+    teacher_units: Tensor
+
+    def student_log_probs(self, logits: Tensor, temperature: float) -> Tensor:
+        return self._fold(_log_probs(logits, temperature), self.student_units)
+
+    def teacher_log_probs(self, logits: Tensor, temperature: float) -> Tensor:
+        return self._fold(_log_probs(logits, temperature), self.teacher_units)
+
+    def mixed(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, is_compared: Tensor) -> Tensor:
+        has_label, labels = targets != IGNORED, targets.clamp_min(0)[:, None]
+        of_tokens = _log_probs(logits, self.temperature)
+        of_units = self._fold(of_tokens, self.student_units)
+        within_unit = (of_units.gather(1, self.student_units[labels]) - of_tokens.gather(1, labels))[:, 0]
+        imitation = self._divergence(of_units, teacher_logits)
+        surprise = -(of_tokens if self.temperature == 1 else logits.log_softmax(-1)).gather(1, labels)[:, 0]
+        mixed = self.alpha * (imitation + self.temperature**2 * within_unit) + (1 - self.alpha) * surprise
+        return torch.where(has_label, torch.where(is_compared, mixed, surprise), imitation * is_compared).sum()
+
+    def _fold(self, log_probs: Tensor, units: Tensor) -> Tensor:
+        folded = log_probs.new_zeros((len(log_probs), self.shared))
+        return _log(folded.scatter_add(1, units.expand(log_probs.shape), log_probs.exp()))
+
+
 def kl(log_p: Tensor, log_q: Tensor) -> Tensor:
-    return (log_p.exp() * (log_p - log_q)).sum()
+    """Of each row."""
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def _log_probs(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def _log(probs: Tensor) -> Tensor:
+    return probs.clamp_min(torch.finfo(probs.dtype).tiny).log()

@@ -1,6 +1,7 @@
 """A frozen teacher's features at the student's targets: from the cache where it has them, else computed."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from launcher.api import whole_folder
 from retorta_ml.data.tokenizing import IGNORED, Encoded
 from retorta_ml.models.batch import Batch, to_device
 from retorta_ml.models.network import Network
+from retorta_ml.tasks.byte_alignment import UNMATCHED
+from retorta_ml.tasks.own_reading import OwnReading
 
 SHARD_EXAMPLES = 256
 
@@ -70,12 +73,17 @@ class TeacherInput:
 
     cached: Tensor | None
     live: Batch | None
+    live_rows: Tensor | None
+    """Under its own reading, which of the teacher's targets stands beside each of the student's."""
+    is_compared: Tensor
+    """For each of the student's targets."""
 
 
 @dataclasses.dataclass
 class Teacher:
     network: Network
     alignment: Alignment | None = None
+    reading: OwnReading | None = None
     stores: dict[str, FeatureStore] = dataclasses.field(default_factory=dict)
     """By the key of the tokens that they were computed on."""
 
@@ -84,22 +92,35 @@ class Teacher:
         return key in self.stores and index < self.stores[key].count
 
     def view(self, example: Encoded) -> Encoded:
-        """The example in the teacher's vocabulary."""
+        """The student's tokens in the teacher's vocabulary, where that is the same but for a refit."""
         return self.alignment.expand(example) if self.alignment else example
 
     def collate(self, examples: Sequence[Encoded]) -> TeacherInput:
         addresses = (example.address for example in examples if example.address and self.has_cached(example))
-        cached = [self.stores[key][index] for key, index in addresses]
-        live = [self.view(example) for example in examples[len(cached) :]]
+        cached, device = [self.stores[key][index] for key, index in addresses], self.network.device
+        live_rows = None
+        if self.reading:
+            views, matches = zip(*map(self.reading.read, examples), strict=True)
+            live, is_compared = list(views[len(cached) :]), np.concatenate(matches) != UNMATCHED
+            firsts = itertools.accumulate((view.target_count for view in live), initial=0)
+            if rows := [first + own.clip(0) for own, first in zip(matches[len(cached) :], firsts, strict=False)]:
+                live_rows = to_device(torch.from_numpy(np.concatenate(rows)), device)
+        else:
+            live = [self.view(example) for example in examples[len(cached) :]]
+            is_compared = np.ones(sum(example.target_count for example in examples), bool)
         return TeacherInput(
-            to_device(torch.cat(cached), self.network.device) if cached else None,
+            to_device(torch.cat(cached), device) if cached else None,
             self.network.collate(live) if live else None,
+            live_rows,
+            to_device(torch.from_numpy(is_compared), device),
         )
 
     @torch.no_grad()
     def features(self, prepared: TeacherInput) -> Tensor:
+        """A row for each of the student's targets."""
         parts = [] if prepared.cached is None else [prepared.cached]
         if prepared.live:
             # The head would round them to this type anyway, so the cache loses nothing.
-            parts.append(self.network.features(prepared.live).to(self.network.dtype))
+            live = self.network.features(prepared.live).to(self.network.dtype)
+            parts.append(live if prepared.live_rows is None else live.index_select(0, prepared.live_rows))
         return torch.cat(parts) if len(parts) > 1 else parts[0]

@@ -24,12 +24,12 @@ from retorta_ml.training.schedule import plan_schedule
 
 def cache_teacher(task: Distillation, batcher: MicroBatcher, train: Train, root: Path, reporter: Reporter) -> None:
     teacher, data = task.teacher, task.data
-    identity = f"{task.teacher_model.files.pin} {task.teacher_model.quantize}"
+    identity = f"{task.teacher_model.files.pin} {task.teacher_model.quantize}" + " own reading" * bool(teacher.reading)
     room, decided = ranks.from_first(lambda: (_room(root, task.cache_bytes), reporter.recall("teacher_cache") or {}))
     epochs = plan_schedule(train, len(data["train"])).epochs
 
     # Validation is repeated in every run; the training split only when it is read more than once.
-    for name, is_repeated in (("valid", True), ("train", epochs > 1)):
+    for name, is_repeated in (("valid", True), ("train", epochs > 1 and task.divergence.alpha > 0)):
         tokens = data[name]
         key = hashlib.sha256(f"{identity} {teacher.network.dtype} {tokens.key}".encode()).hexdigest()[:24]
         store = teacher.stores[tokens.key] = FeatureStore(root / key)

@@ -48,8 +48,8 @@ def test_models_that_do_not_suit_each_other_or_the_data(retorta, models):
     tokenizer.add_tokens(["novo"])
     tokenizer.save_pretrained(other)
     student = f"job.student={models['gpt2']}"
-    assert "different tokenizers" in retorta.refuses("job=distill", f"job.teacher={other}", student)
-    assert "two of a kind" in retorta.refuses("job=distill", f"job.teacher={models['t5']}", student)
+    assert "drop job.loss" in retorta.refuses("job=distill", f"job.teacher={other}", student, "job.loss=mse")
+    assert "two classifiers" in retorta.refuses("job=distill", f"job.teacher={models['bert-teacher']}", student)
     assert "has 2 layers" in retorta.refuses("job=distill", f"job.teacher={other}", "job.student_layers=3")
     assert "texts and labels" in retorta.refuses("job=finetune", f"job.model={models['bert']}")
     assert "overflows" in retorta.refuses("job=finetune", f"job.model={models['t5']}", "train.precision=fp16")

@@ -132,3 +132,16 @@ def test_a_wrong_setting_is_named_with_its_fix(word, said):
     with pytest.raises(RequestError) as refusal:
         with_job_defaults(config_of(word))
     assert said in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", (1, None)),
+        ("data.unlabeled=a.txt", (3, 0)),
+        ("data.unlabeled=a.txt train.epochs=1 train.dropout=null", (1, None)),
+    ],
+)
+def test_prompts_for_a_teacher_change_only_the_defaults(words, expected):
+    train = compose(["job=distill", *words.split()]).config.train
+    assert (train.epochs, train.dropout) == expected

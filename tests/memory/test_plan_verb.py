@@ -135,6 +135,21 @@ def test_a_teacher_counts_and_may_be_what_has_to_shrink(retorta):
     assert "job.teacher_quantize=8bit" in shown["refusal"]
 
 
+def test_a_distillations_plan_covers_the_teachers_tuning_and_the_students_answering(retorta):
+    teacher = retorta.write("teacher/config.json", json.dumps(LLAMA_7B)).parent
+    student = model(retorta, LLAMA_1B | dict(num_hidden_layers=2)).replace("job.model", "job.student")
+    asked = *CARBONO, "job=distill", student, f"job.teacher={teacher}", "partition=etileno"
+    plain, tuning, on_policy = (
+        plan(retorta, *asked, *words)["places"][0]["planned"]
+        for words in (["job.tune_teacher=never"], [], ["job.tune_teacher=never", "job.on_policy=0.5"])
+    )
+    assert "the teacher can be tuned with LoRA" in tuning["remark"]
+    assert tuning["disk_bytes"] > plain["disk_bytes"]
+    assert tuning["peak_bytes"] >= plain["peak_bytes"]
+    assert on_policy["parts"]["answering"] > 0
+    assert "answering" not in plain["parts"]
+
+
 def test_nothing_is_refused_on_a_guess(retorta):
     words = *CARBONO, "partition=metano"
     assert "does not fit" in plan(retorta, *words, model(retorta, LLAMA_70B), expect=2)["refusal"]

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -15,7 +16,9 @@ def test_the_readmes_commands(cluster, models):
     write_sample_csv(cluster.folder / "perguntas.csv")
     cluster.write("conf/job/finetune.yaml", f"model: {models['gpt2']}")
     cluster.write("conf/job/distill.yaml", f"teacher: {models['gpt2-teacher']}\nstudent: {models['gpt2']}")
-    (demo,) = re.findall(r"^demo:.*\n\t\S+/(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    (demo,) = re.findall(r"^demo:.*\n\t\S+/(.*)", (ROOT / "Makefile").read_text().replace("\\\n", ""), re.MULTILINE)
+    demo += f" job.teacher={models['t5-teacher']} job.student={models['t5']} train.max_steps=2"
+    shutil.copytree(ROOT / "examples/demo", cluster.folder / "examples/demo")
     (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     for line in [demo, *block.splitlines()]:
         python, flag, module, *words = shlex.split(line, comments=True)

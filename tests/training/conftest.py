@@ -44,6 +44,8 @@ def train(tmp_path, monkeypatch, models, labelled):
             "eval.examples=0",
             "refit.mode=never",
         ]
+        if "job=distill" in words:  # a tiny teacher with random weights would be tuned, and then not listened to
+            defaults += ["job.tune_teacher=never", "job.alpha=0.5", "job.temperature=2"]
         if any("bert" in word for word in words):
             defaults.append(labelled)
         config = compose([*defaults, *(word.format_map(models) for word in words)]).config

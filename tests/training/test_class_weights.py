@@ -76,7 +76,9 @@ def test_the_gradient_is_that_of_a_plain_weighted_loss(kind, tmp_path):
     if kind == "distillation":
         taught = plain_logits(teacher, "classifier", tokens)[0].detach()
         expected = 0.3 * plain_distillation("kl", logits, taught, 2) + 0.7 * expected
-        task = Distillation(student, as_model(Network(teacher, "classifier", torch.float64, 64)), None, alpha=0.3)
+        task = Distillation(
+            student, as_model(Network(teacher, "classifier", torch.float64, 64)), None, temperature=2, alpha=0.3
+        )
     elif kind == "own loss":
         task = Supervised(student, None, loss=lambda *rows: cross_entropy(*rows, reduction="sum"))
     else:

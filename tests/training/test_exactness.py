@@ -85,9 +85,9 @@ def gradient(model):
     return flat
 
 
-def as_model(network):
+def as_model(network, tokenizer=None):
     labels = tiny.CLASSES[: network.logits_width] if network.family == "classifier" else None
-    return Model(None, network, range(network.rows), labels)  # of its tokenizer, only the size matters
+    return Model(None, network, tokenizer or tiny.make_tokenizer(network.family), labels)
 
 
 def supervised(network, **options):

@@ -31,6 +31,7 @@ def test_the_main_job_completes_with_no_network(retorta, models):
         "train.samples=1",
         "data.valid_max=4",
         "generate.max_new_tokens=4",
+        "job.alpha=0.5",
         "name=a",
     )
     metrics = retorta.status("a")["metrics"]
@@ -38,7 +39,9 @@ def test_the_main_job_completes_with_no_network(retorta, models):
     assert retorta.events("a", "model")[0]["packed"]
     assert "would not repay" in retorta.events("a", "compile")[0]["reason"]
     assert "valid_rouge_l" in metrics
-    assert all("answers" in event for event in retorta.events("a", "warning"))  # which a tiny model's deserve
+    assert all(
+        {"answers", "teacher"} & set(event) for event in retorta.events("a", "warning")
+    )  # as tiny models deserve
     assert "Warning" not in retorta("logs", "a").stdout
 
 
@@ -71,6 +74,12 @@ def test_each_method_follows_the_cpus_curve_through_a_stop(train, caplog, monkey
     assert losses(on_gpu) == pytest.approx(losses(on_cpu), rel=TOLERANCES["bf16"])
     assert not events_of(on_gpu, "warning")
     assert not [record for record in caplog.records if record.name.startswith("bitsandbytes")]
+
+
+@pytest.mark.parametrize("words", ["job.on_policy=1", "job.teacher={foreign}", "job.teacher={foreign} job.on_policy=1"])
+def test_on_policy_steps_and_another_tokenizer_follow_the_cpus_curve(train, words):
+    words = *distilling("gpt2"), *words.split(), "train.precision=fp32", "train.batch_size=3"
+    assert losses(train(*words, "device=cuda")) == pytest.approx(losses(train(*words)), rel=TOLERANCES["fp32"])
 
 
 def test_a_padded_vocabulary_is_saved_at_its_true_size(train):

@@ -106,7 +106,7 @@ def test_each_loss_over_a_padded_vocabulary_in_chunks(name, compiles, monkeypatc
     loss, arguments = label_loss, [targets.cuda()]
     if name != "labels":
         expected = 0.3 * plain_distillation(name, logits, taught.double(), 2.0) + 0.7 * expected
-        loss, arguments = DistillationLoss(name, 2.0, 0.3, 1003).mixed, [taught.cuda(), *arguments]
+        loss, arguments = DistillationLoss(name, 2.0, 0.3, 1003).mixed, [taught.cuda(), *arguments, *arguments]
     expected.backward()
 
     head, factor = Head(torch.bfloat16, layer.cuda()), torch.full((), 1 / 50, device="cuda")

@@ -38,6 +38,10 @@ JOBS = {
     "teacher, cached": (*DISTILL, "train.batch_size=24", "train.samples=1"),
     "teacher, growth": (*DISTILL, *GROWING),
     "cut student": ("job=distill", "job.teacher={t5-teacher}", "job.student_layers=1"),
+    "other tokenizer": (*DISTILL, "job.teacher={foreign}", "train.batch_size=24"),
+    "on-policy": (*DISTILL, "job.on_policy=0.5"),
+    "on-policy, other tokenizer": (*DISTILL, "job.teacher={foreign}", "job.on_policy=1"),
+    "on-policy, encoder-decoder": ("job=distill", "job.teacher={t5-teacher}", "job.student={t5}", "job.on_policy=1"),
     "quantized teacher": (*DISTILL, "job.teacher_quantize=4bit"),
     "early stop": (*GPT2, "train.patience=1", "train.eval_steps=1", "train.lr=1", "train.max_grad_norm=0"),
 }

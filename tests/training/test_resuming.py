@@ -34,6 +34,8 @@ def weights(run):
         ("job=finetune", "job.model={t5}"),
         ("job=finetune", "job.model={bert}"),
         (*DISTILL, "train.batch_size=24", "refit.mode=always"),
+        (*DISTILL, "job.on_policy=0.5"),
+        (*DISTILL, "job.teacher={foreign}", "job.on_policy=0.5", "train.batch_size=24"),
     ],
     ids=lambda words: " ".join(words[1:]),
 )

@@ -1,0 +1,1 @@
+"""What job=distill does around its training: the teacher, its answers, the baseline and the verdict."""
