@@ -2,8 +2,8 @@
 
     python -m benchmarks DATA WORK [NAME ...]
 
-DATA holds `gsm8k/` and `portuguese/`, each with train.jsonl and test.jsonl, and `instructions/instructions.json`;
-docs/benchmarks.md says what they are.
+DATA holds `gsm8k/` and `portuguese/`, each with train.jsonl and test.jsonl, `instructions/instructions.json`
+and `faquad/train.json`; docs/benchmarks.md says what they are.
 WORK is a folder for the runs. `launching`, `submitting` and `chaos` start a Slurm of their own, and `chaos` needs root.
 """
 
@@ -25,7 +25,8 @@ def commands(data: Path, work: Path) -> dict[str, list[object]]:
         "speed": ["speed", data / "gsm8k/train.jsonl"],
         "generation": ["generation", "speed", data / "instructions/instructions.json"],
         "generation-memory": ["generation", "memory"],
-        "learning": ["learning", data / "gsm8k", work / "learning", *quickly],
+        "distillation": ["distillation", data, work / "distillation"],
+        "cutting": ["cutting", data / "instructions/instructions.json"],
         "vocabulary": ["vocabulary", data],
         "refit": ["refit", data / "portuguese", work / "refit", *quickly],
         "preparing": ["preparing", data / "gsm8k/train.jsonl"],

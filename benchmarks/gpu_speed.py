@@ -48,6 +48,7 @@ SIDES = {
     "trl-packed-liger": "peer 32 packed liger",
 }
 DISTILLING_SIDES = {side: SIDES[side] for side in ("retorta", "eager")} | {
+    "on-policy": "retorta train.compile=false job.on_policy=1 train.max_steps=4",
     "gkd": "peer 8",
     "gkd-liger": "peer 8 liger",
     "distillation": "peer 16 fused",
