@@ -22,7 +22,9 @@ from benchmarks.distillation_data import Files, instructions, topics
 from benchmarks.runs import events, launch
 
 GPT2, DISTILGPT2, PYTHIA = "openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-70m"
-BERT, DISTILBERT = "google-bert/bert-base-multilingual-cased", "distilbert/distilbert-base-uncased"
+MULTILINGUAL, MINILM = (
+    f"sentence-transformers/{name}-v2" for name in ("paraphrase-multilingual-MiniLM-L12", "all-MiniLM-L6")
+)
 _EVERY_RUN = "cpus=1", "train.precision=bf16", "generate.max_new_tokens=32", "eval.examples=null"
 _CHOOSING = (
     *("job.tune_teacher=never", "eval.examples=0", "job.alpha=1", "job.temperature=1", "job.loss=kl"),
@@ -51,7 +53,7 @@ TRIALS = {
     "untuned": Trial(GPT2, DISTILGPT2, 0, is_tuned=False),
     "untuned-no-prompts": Trial(GPT2, DISTILGPT2, 0, is_tuned=False, settings=("train.epochs=5",)),
     "pythia": Trial(GPT2, PYTHIA, 0.5),
-    "topics": Trial(BERT, DISTILBERT, 0.5),
+    "topics": Trial(MULTILINGUAL, MINILM, 0.5),
 }
 
 
@@ -63,11 +65,11 @@ class Bench:
     figure: str
 
     def teacher(self, model: str) -> Result:
-        epochs, lr = (2, 2e-4) if model == GPT2 else (8, 5e-5)
+        epochs, lr = (2, 2e-4) if model == GPT2 else (6, 2e-4)
         return self._tune(f"teacher-{Path(model).name}", model, self.files.taught, epochs, lr, 0, keeps=True)
 
     def alone(self, model: str, seed: int) -> Result:
-        epochs = 20 if model == DISTILBERT else 5  # a new head needs more steps
+        epochs = 20 if model == MINILM else 5  # a new head needs more steps
         return self._tune(f"alone-{Path(model).name}-{seed}", model, self.files.labelled, epochs, 1e-4, seed)
 
     def distil(self, name: str, trial: Trial, seed: int, *settings: str) -> Result:

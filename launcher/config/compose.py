@@ -52,7 +52,7 @@ def compose(
     defaults = dataclasses.asdict(Config())
     defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
     config = build(Config, _resolve(defaults, from_files, overrides))
-    if config.data.unlabeled:
+    if config.data.unlabeled and "teacher" in config.job:
         defaults["train"] |= TRAIN_WITH_UNLABELED
         config = build(Config, _resolve(defaults, from_files, overrides))
     if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":

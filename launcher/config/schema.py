@@ -44,7 +44,7 @@ TRAIN_WITH_UNLABELED = {"epochs": 3, "dropout": 0.0}
 @dataclass
 class Train:
     lr: float | None = setting(None, "Peak learning rate; `auto` follows the method.", above=0, at_most=1)
-    epochs: int = setting(1, "Passes over the data; with `data.unlabeled` the default is 3.", at_least=1)
+    epochs: int = setting(1, "Passes over the data; 3 if a teacher answers `data.unlabeled`.", at_least=1)
     max_steps: int | None = setting(None, "Optimizer steps in all; replaces `epochs`.", at_least=1)
     batch_size: int = setting(8, "Examples in one optimizer step.", at_least=1)
     precision: str = setting("auto", "Precision of the arithmetic.", choices=("auto", "fp32", "bf16", "fp16"))
@@ -59,7 +59,7 @@ class Train:
     warmup: float = setting(0.05, "Share of the steps in which the learning rate rises.", at_least=0, at_most=1)
     dropout: float | None = setting(
         None,
-        "Replaces all of the model's dropout rates; with `data.unlabeled` the default is 0.",
+        "Replaces all of the model's dropout rates; 0 if a teacher answers `data.unlabeled`.",
         at_least=0,
         at_most=0.9,
     )

@@ -55,6 +55,13 @@ class Splits:
     """In the training split."""
     taught_count: int = 0
     """How many of the training examples, its last, have a teacher's answer in place of a label."""
+    untaught_sample: list[Example] | None = None
+    """`sample` as it was before those answers."""
+
+    @property
+    def references(self) -> list[Example]:
+        """The sample that decides which figures suit the data, on which a teacher's answers have no say."""
+        return self.untaught_sample or self.sample
 
     def __iter__(self) -> Iterator[Split]:
         return (split for split in (self.train, self.valid, self.test) if split)

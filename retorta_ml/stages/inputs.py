@@ -222,6 +222,8 @@ def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> M
         )
     base = _locate(preflight, start, f"{label}'s base", download=download)
     labels = base.labels
+    if base.family == "classifier" and (teacher := parent.job.get("teacher")):
+        labels = _locate(preflight, teacher, f"{label}'s teacher", download=download).labels
     if base.family == "classifier" and parent.job["name"] not in ("refit", "export"):
         examples = []
         with contextlib.suppress(RequestError):  # a job of the user's may read its data in its own way

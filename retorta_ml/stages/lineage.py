@@ -8,6 +8,7 @@ from launcher.api import Data, RequestError
 from retorta_ml.data.examples import Example
 from retorta_ml.data.reading import SAMPLE, open_reader
 from retorta_ml.data.splits import training_examples
+from retorta_ml.data.taught import ANSWERS_FILE, Answers
 from retorta_ml.export.origin import Origin, read_origin
 
 _TRAIN_NO_WEIGHTS = ("generate", "evaluate", "refit", "export")
@@ -27,6 +28,7 @@ class Lineage:
             named = [origin.setting(f"job.{key}") for key in _MODEL_KEYS]
             if origin.setting("job.name") not in _TRAIN_NO_WEIGHTS:
                 yield from self._trained_on(origin)
+                yield from self._taught(run, origin)
                 if (source := origin.setting("data.train") or "").endswith("/predictions.jsonl"):
                     named.append(source)
             for path in (Path(name) for name in named if isinstance(name, str) and Path(name).is_absolute()):
@@ -37,6 +39,8 @@ class Lineage:
     def _trained_on(self, origin: Origin) -> Iterator[Example]:
         """A job that read its data in its own way has left no hash of it."""
         stored, digest = origin.config.get("data", {}), origin.last("data").get("hashes", {}).get("data.train")
+        if stored.get("unlabeled") and not stored.get("train") and origin.last("teacher_answers"):
+            return
         data = Data(**{field.name: stored[field.name] for field in dataclasses.fields(Data) if field.name in stored})
         try:
             reader = open_reader(data.train or SAMPLE, data, "data.train") if digest else None
@@ -46,6 +50,14 @@ class Lineage:
         except RequestError:  # it has been moved or rewritten since
             pass
         self.is_whole = False
+
+    def _taught(self, run: Path, origin: Origin) -> Iterator[Example]:
+        if not (event := origin.last("teacher_answers")):
+            return
+        if (file := run / ANSWERS_FILE).is_file():
+            yield from Answers(file, event["classifies"], (), frozenset(event["held_out_digests"]))
+        else:
+            self.is_whole = False
 
 
 def run_holding(path: Path) -> Path | None:

@@ -37,7 +37,7 @@ class TrainingAnswers:
 
     def __init__(self, job: Job, task: TokenTask) -> None:
         self._job, self._config, self._model, self._splits = job, job.config, task.model, task.splits
-        self._judge = Judge(job, task.network.family, task.splits.sample, task.model.labels)
+        self._judge = Judge(job, task.network.family, task.splits.references, task.model.labels)
         self.figures = self._judge.figures
         followed = job.config.train.followed_figure
         self._are_followed = followed in self.figures and followed not in task.figures
@@ -142,7 +142,7 @@ def validation_rows(job: Job, model: Model, splits: Splits, fewest: int = 0) -> 
     drawn = heapq.nsmallest(most, rows, key=lambda row: hashlib.sha256(row[1].question().encode()).digest())
     drawn = [row for row in drawn if answerer.prompt(*row).fits]
     followed, family = config.train.followed_figure, model.network.family
-    are_followed = followed in answer_figures(config, family, splits.sample)
+    are_followed = followed in answer_figures(config, family, splits.references)
     if drawn and not (config.eval.examples or are_followed):
         count = ranks.from_first(
             lambda: job.recall("examples") or max(_affordable(config, answerer, splits.train_count, drawn), fewest)

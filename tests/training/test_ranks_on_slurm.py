@@ -26,6 +26,7 @@ def submit(cluster, models, tmp_path):
 
 def test_two_nodes_distil_with_sharded_models(submit, train):
     words = "job=distill", "job.teacher={gpt2-teacher}", "job.student={gpt2}", "refit.mode=always"
+    words += "job.tune_teacher=never", "job.alpha=0.5", "job.temperature=2"
     run = submit(*words, "nodes=2", "gpus=1", "train.parallel=fsdp")
     assert len({event["node"] for event in events_of(run, "gpu_check")}) == 2
     assert events_of(run, "teacher")[0]["sharded"]

@@ -12,6 +12,8 @@ from launcher.errors import JobError, RequestError, Stopped
 from launcher.runs.folder import RunFolder
 from launcher.runtime.job import Job
 from results import COMPARABLE, assert_same_bits, assert_same_training
+from retorta_ml.data.taught import Answers
+from retorta_ml.stages.lineage import Lineage
 from support import events_of, write_jsonl
 
 COLOURS = dict(
@@ -134,7 +136,9 @@ def test_a_classifiers_probabilities_label_the_texts(train, tmp_path):
     words = f"job.teacher={teacher}/model", "job.student={roberta}", f"data.unlabeled={texts}", "data.train=null"
     run = train(*AUTO, *words, f"data.test={write_jsonl(tmp_path / 'test.jsonl', rows[80:])}", "train.max_steps=150")
     assert events_of(run, "teacher_answers")[0]["kept"] > 60
-    assert comparison(run)["models"][1]["figures"]["accuracy"]["value"] > 0.8
+    teacher, student = (model["figures"]["accuracy"] for model in comparison(run)["models"])
+    assert student["value"] > 0.8
+    assert teacher["low"] < teacher["value"]
 
 
 def test_a_teacher_that_would_not_help_is_tuned_once_and_kept(train, data):
@@ -170,6 +174,47 @@ def test_where_it_cannot_be_tuned_the_student_is_that_of_the_labels_alone(train,
 def test_an_encoder_that_cannot_classify_yet_is_tuned_into_a_teacher(train):
     run = train(*AUTO, "job.teacher={bert}", "job.student={bert}", "job.alpha=1")
     assert set(transformers.AutoConfig.from_pretrained(run / "teacher").label2id) == set(tiny.CLASSES)
+
+
+def test_a_teacher_that_was_to_be_tuned_and_has_no_room_is_judged(train, data, monkeypatch):
+    monkeypatch.setattr("retorta_ml.stages.distillation.tuning.memory_of_rank", lambda _: 2**20)
+    run = train(*AUTO, "job.teacher={gpt2-teacher}", data["train"], data["valid"], "job.tune_teacher=always")
+    assert "no room" in warnings(run)
+    assert events_of(run, "recipe")[0]["alpha"] == 0
+
+
+def test_a_run_that_began_without_its_teacher_goes_on_without_it(train, data, monkeypatch):
+    words = *AUTO, "job.teacher={gpt2-teacher}", *data.values(), "train.max_steps=40"
+    with monkeypatch.context() as patch:
+        patch.setattr("retorta_ml.stages.distillation.tuning.memory_of_rank", lambda _: 2**20)
+        train(*words, stop_at=30)
+    assert events_of(train(*words, "name=roomy"), "teacher_tuned")
+    assert not events_of(train(*words), "teacher_tuned")
+
+
+def test_the_references_alone_decide_the_figures(train, expert, data, tmp_path):
+    sums = write_jsonl(tmp_path / "sums.jsonl", [{"prompt": f"{n} mais um", "response": f"{n + 1}"} for n in range(20)])
+    words = f"data.train={sums}", data["unlabeled"], "job.tune_teacher=never", "job.alpha=1", "data.normalize=[lower]"
+    assert comparison(train(*AUTO, expert, *words))["figure"] == "number_match"
+    train(*AUTO, expert, *words, "train.best_by=number_match")
+
+
+def test_the_teachers_answers_are_normalized_as_the_labels_are(tmp_path):
+    file = write_jsonl(tmp_path / "answers.jsonl", [{"prompt": "cor", "prediction": " É Azul."}])
+    assert [example.response for example in Answers(file, False, ["lower"])] == ["é azul."]
+
+
+def test_prompts_that_the_teacher_answered_count_as_trained_on(train, expert, data):
+    lineage = Lineage(run := train(*AUTO, expert, data["unlabeled"]))
+    assert len(list(lineage)) == events_of(run, "tokens")[0]["examples"] < 48
+    assert lineage.is_whole
+
+
+def test_a_student_that_cannot_generate_is_saved_all_the_same(train, expert, data, monkeypatch):
+    monkeypatch.setattr("retorta_ml.generation.decoder.Decoder._run_model", lambda _: 1 / 0)
+    run = train(*AUTO, expert, data["train"], data["valid"])
+    assert (run / "model").is_dir()
+    assert "judged by its loss alone" in warnings(run)
 
 
 EVERYTHING = "job.tune_teacher=always", "job.baseline=true", "job.on_policy=0.5", "job.teacher_answers=2"
@@ -217,11 +262,14 @@ def test_two_ranks_do_all_of_it_as_one_does(train, expert, data, parallel):
     [
         ("unlabeled job.baseline=true", "add data.train"),
         ("unlabeled job.tune_teacher=always", "add data.train"),
+        ("unlabeled data.valid=chats.jsonl", "data.valid has conversations"),
         ("train job.teacher_answers=2", "name that file"),
         ("job.teacher={bert-teacher} job.student={bert} job.on_policy=0.5", "these classify"),
         ("train job.teacher={foreign} job.loss=mse", "drop job.loss"),
     ],
 )
-def test_a_recipe_that_cannot_work_is_refused_before_the_queue(train, data, words, said):
+def test_a_recipe_that_cannot_work_is_refused_before_the_queue(train, data, words, said, tmp_path):
+    turns = [{"role": "user", "content": "Oi"}, {"role": "assistant", "content": "Olá"}]
+    write_jsonl(tmp_path / "chats.jsonl", [{"messages": turns}])
     with pytest.raises(RequestError, match=said):
         train(*AUTO, "job.teacher={gpt2-teacher}", *(data.get(word, word) for word in words.split()))

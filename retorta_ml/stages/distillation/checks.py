@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection
 
-from launcher.api import Preflight, RequestError
+from launcher.api import Config, Preflight, RequestError
 from retorta_ml.data.coming import as_predictions
 from retorta_ml.data.reading import check_alike
 from retorta_ml.models.locate import ModelFiles
@@ -29,8 +29,10 @@ def check_distillation(preflight: Preflight, key: str, teaching: Teaching, *, fi
         )
     if teacher.family == "classifier" and not teacher.labels and (teaching.tune == "never" or not has_labels):
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
+    held_out = {} if data else {name: check_source(preflight, f"data.{name}") for name in _given_held_out(config)}
+    judged = data or next(iter(held_out.values()), None)
     if config.data.unlabeled:
-        data = preflight.found["data"] = _check_prompts(preflight, data, teacher, student)
+        data = preflight.found["data"] = _check_prompts(preflight, data, held_out, teacher, student)
     assert data
     check_class_weights(preflight, data)
     check_model(preflight, teaching.key, data, is_teacher=True)
@@ -42,12 +44,20 @@ def check_distillation(preflight: Preflight, key: str, teaching: Teaching, *, fi
     if teacher.labels and teaching.tune != "always":
         check_labels(data.examples, teacher.labels, "data.train", "the teacher")
     _check_recipe(preflight, teaching, teacher, student, has_labels=has_labels)
-    if not data.is_guess:
-        check_figures(preflight, student.family, data, [*figures, *DISTILLATION_FIGURES])
+    if not (judged := judged or data).is_guess:
+        check_figures(preflight, student.family, judged, [*figures, *DISTILLATION_FIGURES])
+
+
+def _given_held_out(config: Config) -> list[str]:
+    return [name for name in ("valid", "test") if getattr(config.data, name)]
 
 
 def _check_prompts(
-    preflight: Preflight, labelled: DataSample | None, teacher: ModelFiles, student: ModelFiles
+    preflight: Preflight,
+    labelled: DataSample | None,
+    held_out: dict[str, DataSample],
+    teacher: ModelFiles,
+    student: ModelFiles,
 ) -> DataSample:
     """The sample to check and plan by: the labelled examples, and the prompts with stand-ins for their answers."""
     config, prompts = preflight.config, check_source(preflight, "data.unlabeled")
@@ -56,26 +66,25 @@ def _check_prompts(
             "data.train is plain text, which does not mix with answers to data.unlabeled: drop one of them, or put "
             "more plain text in data.train."
         )
-    if any(example.messages for example in prompts.examples) and not (
-        teacher.family == student.family == "causal" and student.has_chat_template
-    ):
-        raise RequestError(
-            "data.unlabeled has conversations, which need a causal teacher and a student with a chat template: "
-            "choose an instruct model, or give plain prompts."
-        )
+    can_converse = teacher.family == student.family == "causal" and student.has_chat_template
+    for name, sample in {"unlabeled": prompts, **held_out}.items():
+        if not can_converse and any(example.messages for example in sample.examples):
+            raise RequestError(
+                f"data.{name} has conversations, which need a causal teacher and a student with a chat template: "
+                "choose an instruct model, or give plain prompts."
+            )
     known = labelled.examples if labelled else []
     classes = teacher.labels or sorted({example.label for example in known if example.label})
     columns, answered = as_predictions(prompts.examples, classes, config.generate.max_new_tokens, like=known)
     if labelled:
         return dataclasses.replace(labelled, examples=known + answered)
-    held_out = [check_source(preflight, f"data.{name}") for name in ("valid", "test") if getattr(config.data, name)]
-    for name, sample in zip(("valid" if config.data.valid else "test", "test"), held_out, strict=False):
+    for name, sample in held_out.items():
         if not (sample.is_guess or prompts.is_guess):
             check_alike(name, sample.columns, columns, "the teacher's answers")
             check_labels(sample.examples, teacher.labels or [None], f"data.{name}", "the teacher")
     if len(answered) < 2 and not config.data.valid:
         raise RequestError("data.unlabeled has one prompt, too few to train and validate: add rows, or data.valid.")
-    references = [example for sample in held_out if not sample.is_guess for example in sample.examples]
+    references = [example for sample in held_out.values() if not sample.is_guess for example in sample.examples]
     return DataSample(columns, references + answered, {}, {}, [], is_coming=True, is_guess=prompts.is_guess)
 
 

@@ -1,5 +1,6 @@
 """The run's proof of its worth: the student beside its teacher, and beside itself trained without one."""
 
+import contextlib
 import dataclasses
 import json
 from typing import Any
@@ -23,6 +24,7 @@ from retorta_ml.stages.models import for_a_while
 from retorta_ml.stages.trainer_files import write_trainer_files
 from retorta_ml.tasks import figures_of
 from retorta_ml.tasks.distillation import default_lr
+from retorta_ml.training.schedule import steps_per_epoch
 
 _MOST_BASELINE_EPOCHS = 5
 
@@ -42,6 +44,9 @@ def _train_baseline(job: Job, teacher: PreparedTeacher, labelled: Splits, taught
     matching = round(train.epochs * taught.train_count / labelled.train_count)
     lr = train.lr or (None if train.optimizer.startswith("sgd") else default_lr(model, taught))
     train = dataclasses.replace(train, epochs=max(min(matching, _MOST_BASELINE_EPOCHS), train.epochs), lr=lr)
+    if train.max_steps and taught.taught_count:
+        most = _MOST_BASELINE_EPOCHS * steps_per_epoch(labelled.train_count, train.batch_size)
+        train = dataclasses.replace(train, max_steps=min(train.max_steps, most))
     train_and_examine(job, model, "baseline", labelled, dataclasses.replace(job.config, train=train), held)
 
 
@@ -57,7 +62,7 @@ def compare_with_teacher(job: Job, teacher: PreparedTeacher, student: Model, spl
     own, rows = _student_figures(job, student, split)
     sides = {role: Scored(figures, file) for role, (figures, file) in found.items() if figures}
     sides["student"] = Scored(own, job.path / "scores" / f"{split}.npy")
-    better = answer_figures(job.config, student.network.family, splits.sample)
+    better = answer_figures(job.config, student.network.family, splits.references)
     verdict = give_verdict(sides, better, teacher.objection, is_ignored=teacher.is_ignored)
     teachers |= {"name": getattr(job.settings, teacher.teaching.key), "note": "tuned first" * teacher.was_tuned}
     layers = teacher.teaching.student_layers
@@ -97,5 +102,7 @@ def _profile(job: Job, model: Model, *, times: bool) -> dict[str, Any]:
     if shape := read_shape(network.module.config.to_dict(), network.family):
         answering = AnswerMemory(shape, network.device.type, network.dtype.itemsize).batch(1, length, 0)
         memory = int(frozen_bytes(shape, network.dtype.itemsize, model.quantize)) + answering
-    speed = measure_speed(model) if times else None
+    speed = None
+    with contextlib.suppress(Exception):  # the run has warned if it cannot answer, and is not to be lost over that
+        speed = measure_speed(model) if times else None
     return {"parameters": network.size(), "memory_bytes": memory, "tokens_per_s": speed}

@@ -41,7 +41,7 @@ def examine(job: Job, model: Model, role: str, splits: Splits, split: Split) -> 
     if (figures := examined(job, role, split.name)) is not None:
         return figures
     figures = {name: {"value": value} for name, value in measure_loss(job, model, split, splits).items()}
-    judge, journal = Judge(job, model.network.family, splits.sample, model.labels), _journal(job, role, split)
+    judge, journal = Judge(job, model.network.family, splits.references, model.labels), _journal(job, role, split)
     try:
         if judge.figures and any(True for _ in _rows(job, model, splits, split)):
             room = room_for_references(job.config, model, (e for _, e in _rows(job, model, splits, split)))
@@ -51,7 +51,8 @@ def examine(job: Job, model: Model, role: str, splits: Splits, split: Split) -> 
                 journal.predictions(_rows(job, model, splits, split)),
                 scores_file(job, role, split.name),
             )
-            figures = ranks.from_first(lambda: judge.examine(predictions, table.with_suffix(".jsonl"), table)) | figures
+            answered = ranks.from_first(lambda: judge.examine(predictions, table.with_suffix(".jsonl"), table))
+            figures = answered | {name: figure for name, figure in figures.items() if name not in answered}
     except CannotAnswer as error:
         job.warn(f"The {role.replace('_', ' ')} is judged by its loss alone. {error}", answers="impossible")
     shown = ", ".join(f"{name} {figure['value']:.3f}" for name, figure in figures.items() if figure["value"])

@@ -61,6 +61,10 @@ def prepare_teacher(job: Job, splits: Splits, key: str, teaching: Teaching) -> P
         if tuned := tuned_teacher(job, splits, placement, teaching, files):
             is_in_doubt = teaching.alpha is None
             objection = _judge(job, splits, placement, teaching, tuned, "tuned_teacher") if is_in_doubt else None
+        elif teaching.tune == "always" and not (
+            objection := _judge(job, splits, placement, teaching, files, "teacher")
+        ):
+            job.warn("This node has no room to tune the teacher, which teaches as it is.", teacher="untuned")
 
     role = "tuned_teacher" if tuned else "teacher"
     model = load_teacher(job, placement, tuned or files, teaching.quantize, role)
@@ -71,6 +75,9 @@ def prepare_teacher(job: Job, splits: Splits, key: str, teaching: Teaching) -> P
     if tuned and (before := examined(job, "teacher", "valid")):
         report_figures(job, "teacher", "valid", before, "_before")
     alpha = _settle_alpha(job, model, teaching, objection)
+    if _began_in_students_template(job):
+        trusts = job.settings.trust_remote_code
+        model.tokenizer.chat_template = placement.student.load_tokenizer(trust_remote_code=trusts).chat_template
     teacher = PreparedTeacher(model, teaching, placement, bool(tuned), objection, alpha)
     shares = {"alpha": alpha, "on_policy": teacher.on_policy}
     job.event("recipe", ", ".join(f"{name} {value:g}" for name, value in shares.items()), **shares)
@@ -111,7 +118,7 @@ def _compare_with_trial(
         Scored(figures, scores_file(job, role, "valid")),
         Scored(examined(job, "trial", "valid") or {}, scores_file(job, "trial", "valid")),
     )
-    better = answer_figures(job.config, teacher.network.family, splits.sample)
+    better = answer_figures(job.config, teacher.network.family, splits.references)
     return ranks.from_first(lambda: why_no_help(*sides, better))
 
 
@@ -131,6 +138,13 @@ def _settle_alpha(job: Job, teacher: Model, teaching: Teaching, objection: str |
     alpha: float = ranks.from_first(lambda: job.recall("recipe") or chosen)["alpha"]
     job.remember("recipe", {"alpha": alpha})
     return alpha
+
+
+def _began_in_students_template(job: Job) -> bool:
+    """Earlier releases gave the teacher the student's tokens, whatever its own template, and recorded no choice."""
+    found = ranks.from_first(lambda: job.recall("reading") or {"is_students": any(job.checkpoints_dir.glob("step-*"))})
+    job.remember("reading", found)
+    return bool(found["is_students"])
 
 
 def _warn(job: Job, teacher: PreparedTeacher) -> None:

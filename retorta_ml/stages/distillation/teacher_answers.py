@@ -9,7 +9,7 @@ from pathlib import Path
 from launcher.api import Job, JobError, whole_folder
 from retorta_ml.data.reading import Reader, describe_skipped
 from retorta_ml.data.splits import Splits
-from retorta_ml.data.taught import with_taught
+from retorta_ml.data.taught import ANSWERS_FILE, with_taught
 from retorta_ml.distributed import ranks
 from retorta_ml.evaluation.faults import FAULTS
 from retorta_ml.evaluation.files import encode_prediction, whole_file
@@ -24,14 +24,14 @@ from retorta_ml.stages.inputs import read_source
 _SAMPLING_TEMPERATURE = 0.7
 _DEBUG_PROMPTS = 8
 _WORRYING_SHARE = 0.25
-_FILE, _COUNTS = "teacher_answers.jsonl", "counts.json"
+_COUNTS = "counts.json"
 
 
 def add_teacher_answers(job: Job, teacher: PreparedTeacher, splits: Splits) -> Splits:
     """`splits`, with an example for each sound answer. Without `data.unlabeled` they stay as they are."""
     if not job.config.data.unlabeled or teacher.is_ignored:
         return splits
-    reader, file = read_source(job, "data.unlabeled"), job.path / _FILE
+    reader, file = read_source(job, "data.unlabeled"), job.path / ANSWERS_FILE
     if not (counts := ranks.from_first(lambda: file.is_file() and job.recall("teacher_answers"))):
         counts = _answer_or_fetch(job, teacher, splits, reader, file)
         job.remember("teacher_answers", counts)
@@ -60,7 +60,7 @@ def _answer_or_fetch(job: Job, teacher: PreparedTeacher, splits: Splits, reader:
         _answer(job, model, reader, most, decodings, cached)
 
     def copy() -> dict[str, int]:
-        with whole_file(file) as target, (cached / _FILE).open("rb") as source:
+        with whole_file(file) as target, (cached / ANSWERS_FILE).open("rb") as source:
             shutil.copyfileobj(source, target)
         return dict(json.loads((cached / _COUNTS).read_bytes()))
 
@@ -85,7 +85,7 @@ def _answer(job: Job, model: Model, reader: Reader, most: int | None, decodings:
         answer_rows(job, model, rows, journal, what=what, max_new_tokens=decoding.max_new_tokens, decoding=decoding)
     if ranks.own() == 0:
         counts = Counter[str]()
-        with whole_folder(folder, replace=False) as draft, (draft / _FILE).open("wb") as lines:
+        with whole_folder(folder, replace=False) as draft, (draft / ANSWERS_FILE).open("wb") as lines:
             for journal in journals:
                 for answer in journal.predictions(enumerate(itertools.islice(reader, most))):
                     faults = (name for name, fault in FAULTS.items() if not model.labels and fault.is_in(answer))
@@ -99,16 +99,19 @@ def _answer(job: Job, model: Model, reader: Reader, most: int | None, decodings:
         journal.discard()
 
 
-def _report(job: Job, counts: dict[str, int], taught: Splits, held_out: int) -> None:
+def _report(job: Job, counts: dict[str, int], taught: Splits, held_out: list[int]) -> None:
     total, kept = sum(counts.values()), counts.get("kept", 0)
     faulty = {name: counts.get(name, 0) for name in (name.removesuffix("_share") for name in FAULTS)}
     described = ", ".join(f"{count:,} {name}" for name, count in faulty.items())
     job.event(
         "teacher_answers",
-        f"{taught.taught_count:,} of {total:,} are trained on; left out: {described}, {held_out:,} to held-out prompts",
+        f"{taught.taught_count:,} of {total:,} are trained on; left out: {described}, "
+        f"{len(held_out):,} to held-out prompts",
         answers=total,
         kept=taught.taught_count,
-        held_out=held_out,
+        held_out=len(held_out),
+        held_out_digests=sorted(set(held_out)),
+        classifies=taught.shape == "label",
         **faulty,
     )
     fix = "If they are good as far as they go, raise generate.max_new_tokens. Otherwise choose an instruct model as "

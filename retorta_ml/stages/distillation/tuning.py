@@ -36,6 +36,8 @@ def tuned_teacher(
     loading = placement.dtype, teaching.quantize, placement.student.has_chat_template
     cached = cache_folder(job, "tuned-teachers", files.pin, splits.train.key, recipe, loading)
     is_own, is_cached = ranks.from_first(lambda: (own.is_dir(), cached.is_dir()))
+    # Another run may have tuned it since this one began to train without.
+    is_cached &= ranks.from_first(lambda: job.recall("tuning-method")) != {"name": None}
     if not is_own and is_cached:
         ranks.from_first(lambda: share_folder(cached, own))
         job.event("teacher_tuned", "by an earlier run, on the same examples", cached=True)
@@ -79,7 +81,8 @@ def _settle_method(
         can_quantize = importlib.util.find_spec("bitsandbytes") is not None
         chosen = choose_tuning(work, config.train, memory, files, teaching.quantize, can_quantize=can_quantize)
         name = earlier["name"] if earlier else chosen and chosen[0]
-        job.remember("tuning-method", {"name": name})
+        if name or files.family != "classifier" or files.labels:  # else the run ends, and may come back with more room
+            job.remember("tuning-method", {"name": name})
         return name, bool(name and TUNING_METHODS[name].can_shard and chosen and chosen[1].work.shards > 1)
 
     name, shards = ranks.from_first(decide)
