@@ -13,6 +13,7 @@ import transformers
 from retorta_ml.models.layers import keep_layers
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.network import Network
+from retorta_ml.models.precision import centre_logits
 from retorta_ml.models.quantization import prepare_quantized_layers, quantization_config
 
 UNTRAINED_FROM = "first_untrained_token"
@@ -65,6 +66,8 @@ class LoadOptions:
 def load_weights(files: ModelFiles, device: str, options: LoadOptions) -> tuple[Any, Any]:
     """The transformers model, and any new adapter around it."""
     weights = _from_pretrained(files, device, options)
+    if options.dtype.itemsize == 2 and files.family == "causal":
+        centre_logits(weights)
     if options.layers:
         keep_layers(weights, options.layers)
     if options.lora_rank:

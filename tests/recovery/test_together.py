@@ -36,10 +36,11 @@ def test_a_sweep_of_grown_students_behind_a_quantized_teacher_ends_in_an_export(
     common = *ON_CARBONO, where, "data.train=meus dados/cardápio 1.csv", "train.max_steps=3", "train.samples=1"
     cluster(*common, "job=finetune", "name=o professor", "job.model=modelo grande", "refit.mode=never")
     students = "job.teacher=run:o professor", "job.teacher_quantize=8bit", "job.student=modelo miúdo", "name=alunos é"
+    students += "job.tune_teacher=never", "job.alpha=0.5"
     cluster(*common, "job=distill", *students, "refit.mode=always", "-m", "train.lr=1e-5,3e-3", "--wait")
 
     assert "o professor" in cluster("status", where).stdout
-    ranked = cluster("compare", "alunos é", where).stdout
+    ranked = cluster("compare", "alunos é", where, "--by", "valid_loss").stdout
     assert ranked.index("alunos é-1") < ranked.index("alunos é-0")
     cluster("report", "alunos é", where, "--to", "relatório final.html")
     assert "alunos é-1" in (cluster.folder / "relatório final.html").read_text(encoding="utf-8")

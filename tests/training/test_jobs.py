@@ -133,6 +133,18 @@ def test_the_saved_model_stops_where_its_template_ends_a_turn(train, tmp_path):
     assert transformers.GenerationConfig.from_pretrained(run / "model").eos_token_id == [0, 1]
 
 
+def test_a_constant_in_all_logits_does_not_drown_them_in_16_bits(train):
+    model = tiny.make_model("llama")
+    model.lm_head.weight.data = 20 * model.lm_head.weight.data + 300
+    model.save_pretrained("shifted")
+    tiny.make_tokenizer().save_pretrained("shifted")
+    exact, half = (
+        metrics(train("job=finetune", "job.model=shifted", "train.max_steps=1", f"train.precision={precision}"))
+        for precision in ("fp32", "bf16")
+    )
+    assert half["valid_loss_before"] == pytest.approx(exact["valid_loss_before"], rel=5e-3)
+
+
 def test_an_untrained_encoder_cannot_teach(train):
     with pytest.raises(RequestError, match="job=finetune on it first"):
         train("job=distill", "job.teacher={bert}", "job.student={bert}")
