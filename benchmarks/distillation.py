@@ -3,8 +3,8 @@
     python -m benchmarks.distillation DATA RUNS [--trials NAME ...] [--seeds 0 1 2]
     python -m benchmarks.distillation DATA RUNS --choose job.temperature=2 job.on_policy=0.5,job.loss=reverse_kl ...
 
-DATA has instructions/instructions.json and faquad/train.json. Each run has one core and bf16, and leaves its figures
-in RUNS/results, from which a stopped benchmark goes on. `--choose` tries recipes, and never reads the held-out rows.
+DATA has instructions/instructions.json and faquad/train.json. Each run has one core, and leaves its figures in
+RUNS/results, from which a stopped benchmark goes on. `--choose` tries recipes, and never reads the held-out rows.
 """
 
 import argparse
@@ -25,7 +25,7 @@ GPT2, DISTILGPT2, PYTHIA = "openai-community/gpt2", "distilbert/distilgpt2", "El
 MULTILINGUAL, MINILM = (
     f"sentence-transformers/{name}-v2" for name in ("paraphrase-multilingual-MiniLM-L12", "all-MiniLM-L6")
 )
-_EVERY_RUN = "cpus=1", "train.precision=bf16", "generate.max_new_tokens=32", "eval.examples=null"
+_EVERY_RUN = "cpus=1", "generate.max_new_tokens=32", "eval.examples=null"
 _CHOOSING = (
     *("job.tune_teacher=never", "eval.examples=0", "job.alpha=1", "job.temperature=1", "job.loss=kl"),
     *("job.on_policy=0", "job.teacher_answers=1", "train.epochs=1", "train.lr=1e-4", "train.dropout=0"),
@@ -63,6 +63,7 @@ class Bench:
     name: str
     files: Files
     figure: str
+    precision: str
 
     def teacher(self, model: str) -> Result:
         epochs, lr = (2, 2e-4) if model == GPT2 else (6, 2e-4)
@@ -97,7 +98,8 @@ class Bench:
             words = ["job=distill", f"job.teacher={teacher}", f"job.student={student}", "job.tune_teacher=never"]
             words += ["job.alpha=1", "job.on_policy=1", f"data.train={self.files.taught}", "train.lr=1e-5"]
             words += [f"train.max_steps={2 * _SPEED_STEPS}", f"train.batch_size={_SPEED_BATCH}", "cpus=1"]
-            status = launch(self.runs, "speed", *words, "train.precision=bf16", f"train.logging_steps={_SPEED_STEPS}")
+            words += [f"train.precision={self.precision}", f"train.logging_steps={_SPEED_STEPS}"]
+            status = launch(self.runs, "speed", *words)
             options = f"--student={student}", f"--steps={_SPEED_STEPS}", f"--batch-size={_SPEED_BATCH}", "--lr=1e-5"
             peer = self._trl(self.runs / "speed-model", *options)
             for folder in (status["path"], self.runs / "speed-model"):
@@ -111,7 +113,14 @@ class Bench:
         prompts = "--prompts", str(self.files.labelled), str(self.files.unlabeled)
         given = f"--teacher={self._model(self.teacher(GPT2))}", f"--to={folder}", *prompts
         options = tuple(option.replace("LABELLED", str(self.files.labelled)) for option in options)
-        command = [sys.executable, "-m", "benchmarks.distillation_peer", *given, *options]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.distillation_peer",
+            f"--precision={self.precision}",
+            *given,
+            *options,
+        ]
         return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout))
 
     def _tune(
@@ -126,7 +135,8 @@ class Bench:
         return self._kept(name, lambda: self._launch(name, words, keeps=keeps))
 
     def _launch(self, name: str, words: Sequence[str], *, keeps: bool) -> Result:
-        status = launch(self.runs, f"{self.name}-{name}", *_EVERY_RUN, f"data.test={self.files.held_out}", *words)
+        common = *_EVERY_RUN, f"train.precision={self.precision}", f"data.test={self.files.held_out}"
+        status = launch(self.runs, f"{self.name}-{name}", *common, *words)
         run, metrics = Path(status["path"]), status["metrics"]
         for weights in [*run.glob("checkpoints"), *run.glob("teacher"), *(() if keeps else run.glob("model"))]:
             shutil.rmtree(weights)
@@ -161,12 +171,14 @@ def main() -> int:
     parser.add_argument(
         "--choose", nargs="+", metavar="RECIPE", help="settings joined by commas, or trl and its options"
     )
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 only if the CPU has it")
     args = parser.parse_args()
     name = "choosing" if args.choose else "instructions"
-    bench = Bench(args.runs, name, instructions(args.data, args.runs / name, for_choosing=bool(args.choose)), "rouge_l")
+    files = instructions(args.data, args.runs / name, for_choosing=bool(args.choose))
+    bench = Bench(args.runs, name, files, "rouge_l", args.precision)
     if args.choose:
         return choose(bench, args.choose, args.seeds)
-    of_topics = Bench(args.runs, "topics", topics(args.data, args.runs / "topics"), "accuracy")
+    of_topics = Bench(args.runs, "topics", topics(args.data, args.runs / "topics"), "accuracy", args.precision)
     met = [
         close_gap(of_topics if name == "topics" else bench, name, args.seeds) for name in args.trials if name in TRIALS
     ]

@@ -30,6 +30,7 @@ import trl
 from retorta_ml.data.examples import Example
 from retorta_ml.data.tokenizing import IGNORED, Encoder
 from retorta_ml.models.locate import locate
+from retorta_ml.models.precision import DTYPES
 
 _RISING_SHARE = 0.05
 
@@ -45,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     length.add_argument("--seconds", type=float, help="for the warm-up and the on-policy steps together")
     length.add_argument("--steps", type=int, help="on-policy ones")
     parser.add_argument("--clock", choices=("cpu", "wall"), default="cpu", help="that --seconds is counted on")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--lr", type=float, default=2e-4)
     parser.add_argument("--batch-size", type=int, default=16, help="prompts a step, which are answered at once")
@@ -102,7 +104,7 @@ class OnGivenTokens(trl.DistillationTrainer):
 
     def _generate_and_score_completions(self, rows: list[dict[str, Any]]) -> dict[str, Any]:
         # Within one autocast, the weights are cast once, and not again for each new token.
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.args.bf16):
             batch: dict[str, Any] = super()._generate_and_score_completions(rows)
         self.answer_tokens += int(batch["completion_mask"].sum())
         self.prompt_tokens += int(batch["prompt_mask"].sum())
@@ -159,7 +161,7 @@ def distil(student: Any, encoder: Encoder, args: argparse.Namespace, scratch: st
     rows = [{"prompt": json.dumps(tokens)} for tokens in prompts if len(tokens) < args.max_length]
     if len(rows) < args.batch_size:
         sys.exit(f"There are {len(rows)} prompts within --max-length, too few for a step: lower --batch-size.")
-    teacher = _load(args.teacher, torch.bfloat16).requires_grad_(False)
+    teacher = _load(args.teacher, DTYPES[args.precision]).requires_grad_(False)
     for model in () if args.shifted_positions else (student, teacher):
         model.base_model.register_forward_pre_hook(_count_positions_after_padding, with_kwargs=True)
     config = trl.DistillationConfig(
@@ -187,7 +189,7 @@ def _options(args: argparse.Namespace, scratch: str) -> dict[str, Any]:
         lr_scheduler_type="constant",  # `Schedule` sets the rate
         optim="adamw_torch_fused",
         activation_checkpointing=False,
-        bf16=True,
+        bf16=args.precision == "bf16",
         use_cpu=True,
         dataloader_pin_memory=False,
         logging_strategy="no",
@@ -217,9 +219,7 @@ def _folder(name: str) -> Path:
 
 
 def _load(name: str, dtype: torch.dtype) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        _folder(name), dtype=dtype, use_kernels=False, attn_implementation=os.environ.get("ATT", "sdpa")
-    )
+    return transformers.AutoModelForCausalLM.from_pretrained(_folder(name), dtype=dtype, use_kernels=False)
 
 
 if __name__ == "__main__":
