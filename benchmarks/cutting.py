@@ -2,7 +2,7 @@
 
     python -m benchmarks.cutting INSTRUCTIONS.json [--cuts NAME=LAYERS ...]
 
-The layers are chosen on other rows than the loss is measured on. In bf16.
+The layers are chosen on other rows than the loss is measured on.
 """
 
 import argparse
@@ -62,8 +62,8 @@ def read_shuffled(path: Path, seed: int) -> list[Example]:
 
 
 def load(files: ModelFiles, device: str, layers: list[list[int]] | None = None) -> Model:
-    weights, _ = load_weights(files, device, LoadOptions(torch.bfloat16, False, None, layers=layers))
-    network = Network(weights, files.family, torch.bfloat16, _MAX_LENGTH)
+    weights, _ = load_weights(files, device, LoadOptions(torch.float32, False, None, layers=layers))
+    network = Network(weights, files.family, torch.float32, _MAX_LENGTH)
     return Model(files, network, files.load_tokenizer(trust_remote_code=False), None)
 
 
