@@ -3,8 +3,9 @@
     python -m benchmarks.distillation DATA RUNS [--trials NAME ...] [--seeds 0 1 2]
     python -m benchmarks.distillation DATA RUNS --choose job.temperature=2 job.on_policy=0.5,job.loss=reverse_kl ...
 
-DATA has instructions/instructions.json and faquad/train.json. Each run has one core, and leaves its figures in
-RUNS/results, from which a stopped benchmark goes on. `--choose` tries recipes, and never reads the held-out rows.
+DATA has instructions/instructions.json, faquad/train.json and portuguese/train.jsonl. Each run has one core, and leaves
+its figures in RUNS/results, from which a stopped benchmark goes on. `--choose` tries recipes, and never reads the
+held-out rows; with `--classifier` it tries them on a classifier's task that no trial has.
 """
 
 import argparse
@@ -18,7 +19,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.distillation_data import Files, instructions, topics
+from benchmarks.distillation_data import Files, books, instructions, topics
 from benchmarks.runs import events, launch
 
 GPT2, DISTILGPT2, PYTHIA = "openai-community/gpt2", "distilbert/distilgpt2", "EleutherAI/pythia-70m"
@@ -171,13 +172,17 @@ def main() -> int:
     parser.add_argument(
         "--choose", nargs="+", metavar="RECIPE", help="settings joined by commas, or trl and its options"
     )
+    parser.add_argument("--classifier", action="store_true", help="that --choose is for")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32", help="bf16 only if the CPU has it")
     args = parser.parse_args()
+    if args.choose and args.classifier:
+        of_books = Bench(args.runs, "books", books(args.data, args.runs / "books"), "accuracy", args.precision)
+        return choose(of_books, TRIALS["topics"], args.choose, args.seeds)
     name = "choosing" if args.choose else "instructions"
     files = instructions(args.data, args.runs / name, for_choosing=bool(args.choose))
     bench = Bench(args.runs, name, files, "rouge_l", args.precision)
     if args.choose:
-        return choose(bench, args.choose, args.seeds)
+        return choose(bench, TRIALS["tuned"], args.choose, args.seeds)
     of_topics = Bench(args.runs, "topics", topics(args.data, args.runs / "topics"), "accuracy", args.precision)
     met = [
         close_gap(of_topics if name == "topics" else bench, name, args.seeds) for name in args.trials if name in TRIALS
@@ -215,16 +220,16 @@ def outrun_trl(bench: Bench) -> bool:
     return bool(ours >= 1.5 * theirs)
 
 
-def choose(bench: Bench, recipes: Sequence[str], seeds: Sequence[int]) -> int:
-    print(f"{bench.teacher(GPT2)['score']:.1f}  the teacher", flush=True)
+def choose(bench: Bench, trial: Trial, recipes: Sequence[str], seeds: Sequence[int]) -> int:
+    print(f"{bench.teacher(trial.teacher)['score']:.1f}  the teacher", flush=True)
     for recipe in recipes:
         name, words = recipe.replace("=", "-").replace(",", "_"), recipe.split(",")
         if words[0] == "alone":
-            results = [bench.alone(DISTILGPT2, seed) for seed in seeds]
+            results = [bench.alone(trial.student, seed) for seed in seeds]
         elif words[0] == "trl":
             results = [bench.peer(name, seed, float(words[1]), *words[2:]) for seed in seeds]
         else:
-            results = [bench.distil(name, TRIALS["tuned"], seed, *_CHOOSING, *words) for seed in seeds]
+            results = [bench.distil(name, trial, seed, *_CHOOSING, *words) for seed in seeds]
         loss, seconds = (statistics.fmean(result[key] for result in results) for key in ("loss", "cpu_seconds"))
         print(f"{_scores(results)}  loss {loss:.3f}  {seconds:.0f} s  {recipe}", flush=True)
     return 0

@@ -42,6 +42,14 @@ def topics(data: Path, folder: Path) -> Files:
     return _write(folder, others[-200:], labelled + others[:-200], "text")
 
 
+def books(data: Path, folder: Path) -> Files:
+    """The first words of Machado's passages, by which of seven books they are from. For choosing defaults alone."""
+    lines = (data / "portuguese" / "train.jsonl").read_text(encoding="utf-8").splitlines()
+    rows = [{"text": " ".join(row["text"].split()[:20]), "label": row["work"]} for row in map(json.loads, lines)]
+    random.Random(0).shuffle(rows)
+    return _write(folder, rows[:400], rows[400:1100], "text")
+
+
 def _write(folder: Path, held_out: list[Row], taught: list[Row], asks: str) -> Files:
     unlabeled = [{asks: row[asks]} for row in taught[_LABELLED:]]
     parts = {"held_out": held_out, "taught": taught, "labelled": taught[:_LABELLED], "unlabeled": unlabeled}
