@@ -71,7 +71,7 @@ class Bench:
         return self._tune(f"teacher-{Path(model).name}", model, self.files.taught, epochs, lr, 0, keeps=True)
 
     def alone(self, model: str, seed: int) -> Result:
-        epochs = 20 if model == MINILM else 5  # a new head needs more steps
+        epochs = 50 if model == MINILM else 5  # a new head needs more steps
         return self._tune(f"alone-{Path(model).name}-{seed}", model, self.files.labelled, epochs, 1e-4, seed)
 
     def distil(self, name: str, trial: Trial, seed: int, *settings: str) -> Result:

@@ -37,14 +37,18 @@ class Data:
     )
 
 
-TRAIN_WITH_UNLABELED = {"epochs": 3, "dropout": 0.0}
+TRAIN_WITH_UNLABELED = {"epochs": None, "dropout": 0.0}
 """Other defaults, for answers that a model has written: they cost more to make than to train on."""
 
 
 @dataclass
 class Train:
     lr: float | None = setting(None, "Peak learning rate; `auto` follows the method.", above=0, at_most=1)
-    epochs: int = setting(1, "Passes over the data; 3 if a teacher answers `data.unlabeled`.", at_least=1)
+    epochs: int | None = setting(
+        1,
+        "Passes over the data. `auto`, the default with `data.unlabeled`, is 3, or up to 10 for a classifier.",
+        at_least=1,
+    )
     max_steps: int | None = setting(None, "Optimizer steps in all; replaces `epochs`.", at_least=1)
     batch_size: int = setting(8, "Examples in one optimizer step.", at_least=1)
     precision: str = setting("auto", "Precision of the arithmetic.", choices=("auto", "fp32", "bf16", "fp16"))

@@ -33,7 +33,7 @@ from retorta_ml.tasks.task import Task
 from retorta_ml.training.loop import Answers, Trainer, seed_torch
 from retorta_ml.training.micro_batching import MicroBatcher
 from retorta_ml.training.refit import Refit
-from retorta_ml.training.schedule import plan_schedule
+from retorta_ml.training.schedule import auto_epochs, plan_schedule
 from retorta_ml.training.teacher_cache import cache_teacher
 
 
@@ -46,6 +46,9 @@ def train(job: Job, task: Task[Any], *, name: str = "", epochs: int | None = Non
     config, reporter = job.config, Preliminary(job, name) if name else job
     if epochs is not None and not config.debug:
         config = dataclasses.replace(config, train=dataclasses.replace(config.train, epochs=epochs, max_steps=None))
+    elif config.train.epochs is None and isinstance(task, TokenTask):
+        epochs = auto_epochs(task.splits.train_count, classifies=bool(task.model.labels))
+        config = dataclasses.replace(config, train=dataclasses.replace(config.train, epochs=epochs))
     check_task(task, config)
     answers = TrainingAnswers(job, task) if isinstance(task, TokenTask) and not name else None
     if not name:

@@ -205,9 +205,9 @@ class Distillation(TokenTask):
 
 
 def default_lr(student: Model, splits: Splits) -> float | None:
-    """Where a teacher's answers call for another than fine-tuning's. It was measured only on a small causal model."""
-    is_small = student.network.family == "causal" and not student.adapter and student.network.size() < _SMALL_PARAMETERS
-    return _LR_OF_SMALL if is_small and splits and splits.taught_count else None
+    """Where a teacher's answers call for another than fine-tuning's. It was measured only on small models."""
+    is_small = not student.adapter and student.network.size() < _SMALL_PARAMETERS
+    return _LR_OF_SMALL if is_small and student.network.family != "seq2seq" and splits and splits.taught_count else None
 
 
 def _mixed_loss(loss: DistillationLoss, teacher: Head, logits: Tensor, taught: Tensor, *more: Tensor) -> Tensor:

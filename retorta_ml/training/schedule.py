@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from launcher.api import Train
 
+_AUTO_EPOCHS, _MOST_AUTO_EPOCHS, _TEXTS_TO_CLASSIFY = 3, 10, 7000
 _SAVE_AFTER_S, _SAVE_AT_LATEST_S = 600, 3600
 _WORK_PER_PAUSE = 50
 
@@ -31,9 +32,15 @@ def should_save(train: Train, *, is_its_step: bool, unsaved_s: float, pause_s: C
     return is_due and unsaved_s >= min(_WORK_PER_PAUSE * pause_s(), _SAVE_AT_LATEST_S)
 
 
+def auto_epochs(examples: int, *, classifies: bool) -> int:
+    """A classifier has one target a text, so over few texts it needs more passes than a model that writes."""
+    wanted = round(_TEXTS_TO_CLASSIFY / max(examples, 1)) if classifies else 0
+    return max(min(wanted, _MOST_AUTO_EPOCHS), _AUTO_EPOCHS)
+
+
 def plan_schedule(train: Train, examples: int) -> Schedule:
     per_epoch = steps_per_epoch(examples, train.batch_size)
-    total = train.max_steps or train.epochs * per_epoch
+    total = train.max_steps or (train.epochs or _AUTO_EPOCHS) * per_epoch
     by_size = next(
         steps
         for most, steps in ((999, 5), (5000, 10), (10_000, 20), (100_000, 50), (math.inf, 100))

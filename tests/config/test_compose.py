@@ -138,7 +138,7 @@ def test_a_wrong_setting_is_named_with_its_fix(word, said):
     ("words", "expected"),
     [
         ("", (1, None)),
-        ("data.unlabeled=a.txt", (3, 0)),
+        ("data.unlabeled=a.txt", (None, 0)),
         ("data.unlabeled=a.txt train.epochs=1 train.dropout=null", (1, None)),
     ],
 )

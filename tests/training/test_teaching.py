@@ -141,6 +141,17 @@ def test_a_classifiers_probabilities_label_the_texts(train, tmp_path):
     assert teacher["low"] < teacher["value"]
 
 
+@pytest.mark.parametrize(("words", "epochs", "baseline_epochs"), [((), 10, 50), (("train.epochs=2",), 2, 10)])
+def test_a_classifier_takes_more_passes_over_few_texts(train, tmp_path, words, epochs, baseline_epochs):
+    rows = tiny.labelled_rows()
+    labelled, valid = (write_jsonl(tmp_path / f"{start}.jsonl", rows[start : start + 8]) for start in (0, 8))
+    texts = write_jsonl(tmp_path / "texts.jsonl", [{"text": f"{row['text']} {n}"} for n, row in enumerate(rows[16:48])])
+    models = f"job.teacher={train('job=finetune', 'job.model={bert}')}/model", "job.student={roberta}"
+    files = f"data.train={labelled}", f"data.valid={valid}", f"data.unlabeled={texts}"
+    run = train("job=distill", *models, *files, "job.baseline=true", "train.max_steps=null", *words)
+    assert [events_of(run, name)[0]["epochs"] for name in ("train", "baseline_train")] == [epochs, baseline_epochs]
+
+
 def test_a_teacher_that_would_not_help_is_tuned_once_and_kept(train, data):
     words = *AUTO, "job.teacher={gpt2-teacher}", data["train"], data["valid"]
     first, second = train(*words), train(*words, "seed=1")

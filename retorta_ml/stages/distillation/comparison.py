@@ -24,13 +24,13 @@ from retorta_ml.stages.models import for_a_while
 from retorta_ml.stages.trainer_files import write_trainer_files
 from retorta_ml.tasks import figures_of
 from retorta_ml.tasks.distillation import default_lr
-from retorta_ml.training.schedule import steps_per_epoch
+from retorta_ml.training.schedule import auto_epochs, steps_per_epoch
 
-_MOST_BASELINE_EPOCHS = 5
+_MOST_BASELINE_EPOCHS, _MOST_OF_CLASSIFIER = 5, 50
 
 
 def train_baseline(job: Job, teacher: PreparedTeacher, labelled: Splits, taught: Splits) -> None:
-    """The same student, on the labels alone. To match the steps on `taught` it takes more epochs, up to five."""
+    """The same student, on the labels alone. To match the steps on `taught` it takes more epochs, up to a limit."""
     held = [split for split in (labelled.valid, labelled.test) if split]
     if any(examined(job, "baseline", split.name) is None for split in held):
         with for_a_while():
@@ -41,11 +41,13 @@ def train_baseline(job: Job, teacher: PreparedTeacher, labelled: Splits, taught:
 
 def _train_baseline(job: Job, teacher: PreparedTeacher, labelled: Splits, taught: Splits, held: list[Split]) -> None:
     model, train = load_student(job, teacher, labelled, "baseline_model"), job.config.train
-    matching = round(train.epochs * taught.train_count / labelled.train_count)
+    epochs = train.epochs or auto_epochs(taught.train_count, classifies=bool(model.labels))
+    most_epochs = _MOST_OF_CLASSIFIER if model.labels else _MOST_BASELINE_EPOCHS
+    matching = round(epochs * taught.train_count / labelled.train_count)
     lr = train.lr or (None if train.optimizer.startswith("sgd") else default_lr(model, taught))
-    train = dataclasses.replace(train, epochs=max(min(matching, _MOST_BASELINE_EPOCHS), train.epochs), lr=lr)
+    train = dataclasses.replace(train, epochs=max(min(matching, most_epochs), epochs), lr=lr)
     if train.max_steps and taught.taught_count:
-        most = _MOST_BASELINE_EPOCHS * steps_per_epoch(labelled.train_count, train.batch_size)
+        most = most_epochs * steps_per_epoch(labelled.train_count, train.batch_size)
         train = dataclasses.replace(train, max_steps=min(train.max_steps, most))
     train_and_examine(job, model, "baseline", labelled, dataclasses.replace(job.config, train=train), held)
 
