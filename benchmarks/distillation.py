@@ -32,7 +32,7 @@ _CHOOSING = (
     *("job.on_policy=0", "job.teacher_answers=1", "train.epochs=1", "train.lr=1e-4", "train.dropout=0"),
 )
 """What a recipe of `--choose` changes."""
-_TRL = "--lr=3e-4", "--beta=0"
+_TRL = "--beta=0", "--lr=2e-4", "--warm-up=LABELLED"
 _SPEED_STEPS, _SPEED_BATCH = 16, 16
 
 Result = dict[str, Any]
