@@ -32,7 +32,8 @@ def in_allocation(job: Job) -> Iterator[None]:
             job.may_spin()
     else:
         # oneDNN, which multiplies in 16 bits, would keep a kernel and its buffers for each length that it meets.
-        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "0")
+        # These are enough for one pass, whose layers repeat the same few products.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
         os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     torch.set_num_threads(job.cpus)
     os.environ["RAYON_NUM_THREADS"] = str(job.cpus)
