@@ -24,7 +24,7 @@ class Data:
     label: str | None = setting(None, "Column with the class of `text`.")
     messages: str | None = setting(None, "Column with chat messages, each with `role` and `content`.")
     normalize: list[str] = setting([], "Changes made to all text.", choices=("lower", "strip"))
-    max_length: int = setting(512, "Most tokens of an example; longer ones are truncated.", at_least=4)
+    max_length: int = setting(512, "Most tokens of an example; see `long`.", at_least=4)
     valid_share: float = setting(0.1, "Share of `train` held out without `valid`.", above=0, at_most=0.5)
     valid_max: int | None = setting(None, "Most examples held out; `auto` is 128, or 1,000 with labels.", at_least=1)
     unlabeled: str | None = setting(
@@ -35,6 +35,19 @@ class Data:
     encoding: str | None = setting(
         None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
     )
+    system: str | None = setting(None, "Column with the system turn; usual names are recognised.")
+    chosen: str | None = setting(None, "Column with the better of two answers; usual names are recognised.")
+    rejected: str | None = setting(None, "Column with the worse of the two, which `job=dpo` learns to avoid.")
+    long: str = setting(
+        "auto",
+        "What becomes of an example over `max_length`; `auto` splits plain text, and truncates the rest.",
+        choices=("auto", "split", "truncate", "drop"),
+    )
+    chat_template: str | None = setting(
+        None, "A model or a file whose chat template replaces the model's own.", path="if_exists"
+    )
+    source_lang: str | None = setting(None, "The prompts' language, for NLLB and mBART, as in `eng_Latn`.")
+    target_lang: str | None = setting(None, "The responses' language, as in `por_Latn`.")
 
 
 TRAIN_WITH_UNLABELED = {"epochs": None, "dropout": 0.0}
@@ -99,6 +112,11 @@ class Train:
     )
     best_by: str | None = setting(None, "Keep the checkpoint that is best by this figure; `patience` follows it too.")
     class_weights: str | None = setting(None, "Of a classifier's loss: `balanced`, or as in `spam:5,ham:1`.")
+    lora_alpha: float | None = setting(None, "LoRA's update is scaled by this over the rank.", above=0)
+    lora_dropout: float | None = setting(None, "Dropout on the input of LoRA.", at_least=0, at_most=0.9)
+    lora_targets: list[str] = setting(
+        [], "Layers that LoRA adapts, as in `[q_proj,v_proj]`; by default all linear ones."
+    )
 
     @property
     def followed_figure(self) -> str:

@@ -1,7 +1,7 @@
 """An example, whatever file it came from."""
 
 import dataclasses
-from typing import Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 Shape = Literal["prompt", "text", "label", "messages"]
 Family = Literal["causal", "seq2seq", "classifier"]
@@ -11,8 +11,18 @@ SHAPES = {"causal": ("prompt", "text", "messages"), "seq2seq": ("prompt", "text"
 
 
 class Message(TypedDict):
+    """A turn, in the spelling that transformers gives to chat templates."""
+
     role: str
     content: str
+    tool_calls: NotRequired[list[dict[str, Any]]]
+    """Each has `type`, perhaps `id`, and `function` with `name` and `arguments`, which are an object."""
+    tool_call_id: NotRequired[str]
+    name: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    """Reasoning that the row has in a field. Inline reasoning stays in `content`."""
+    weight: NotRequired[Literal[0]]
+    """Of an answer that is read and not trained."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -27,6 +37,12 @@ class Example:
     messages: list[Message] | None = None
     other_responses: list[str] | None = None
     """As right as `response`, though only that is trained."""
+    tools: list[dict[str, Any]] | None = None
+    """The JSON schemas of the functions that a conversation may call."""
+    rejected: Message | None = None
+    """Of a preference: the answer that is worse than `response`, or than the last of `messages`."""
+    labels: list[str] | None = None
+    """If the label's cell is a list: all the classes that the text has, sorted. `label` then joins them with commas."""
 
     def texts(self) -> list[str]:
         """All that a tokenizer will read."""
