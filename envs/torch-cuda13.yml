@@ -20,12 +20,14 @@ dependencies:
       - omegaconf>=2.3,<2.4
       - openpyxl>=3.1,<3.2
       - peft>=0.22,<0.23
+      - protobuf>=4
       - psutil>=6
       - pyarrow>=20
       - pyyaml>=6
       - rich>=13.7
       - sacrebleu>=2.6,<2.7
       - safetensors>=0.6
+      - sentencepiece>=0.2
       - submitit==1.5.4
       - tensorboardX>=2.6
       - tokenizers>=0.23

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib.util
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ from launcher.api import MissingInput, RequestError
 from retorta_ml.data.digests import sampled_digest
 from retorta_ml.data.examples import Family
 
-_CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".jinja", ".py")
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken"]
+_CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".spm", ".jinja", ".py")
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py", "*.tiktoken"]
 _WEIGHTS = ("*model*.safetensors", "pytorch_model*.bin")
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "sentencepiece.model")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
 
 
@@ -98,6 +100,15 @@ class ModelFiles:
     def tokenizer_folder(self) -> Path:
         return self.base.tokenizer_folder if self.base and not _has_tokenizer(self.folder) else self.folder
 
+    @property
+    def tokenizer_packages(self) -> list[str]:
+        """What transformers needs in order to read a tokenizer that comes only in SentencePiece's format."""
+        folder = self.tokenizer_folder
+        is_only_pieces = not (folder / "tokenizer.json").is_file() and any(
+            (folder / name).is_file() for name in (*SENTENCEPIECE_FILES, "source.spm")
+        )
+        return ["sentencepiece", "protobuf"] * is_only_pieces
+
     def bytes_to_download(self) -> int:
         """Of the weights. 0 if they are here, or if the hub does not answer."""
         if not self.revision or _has_weights(self.folder):
@@ -108,12 +119,12 @@ class ModelFiles:
         return next(filter(None, sizes), 0)
 
     def load_tokenizer(self, *, trust_remote_code: bool) -> Any:
+        """Some, such as Marian's and M2M100's, are written in Python and have no `backend_tokenizer`."""
         from transformers import AutoTokenizer  # seconds to import
 
-        tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust_remote_code)
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise RequestError(f"{self.name} has no tokenizer.json, and none can be made: choose another model.")
-        return tokenizer
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # which Marian's never calls
+            return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust_remote_code)
 
 
 def locate(name: str, key: str, *, download: bool = True, pin: str | None = None) -> ModelFiles:
@@ -181,7 +192,14 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    config = folder / "config.json"
+    is_marian = config.is_file() and _read_json(config).get("model_type") == "marian"
+    if is_marian and not (folder / "tokenizer.json").is_file():
+        return all((folder / name).is_file() for name in ("vocab.json", "source.spm", "target.spm"))
+    if any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        return True
+    settings = folder / "tokenizer_config.json"  # bytes need no vocabulary
+    return settings.is_file() and _read_json(settings).get("tokenizer_class") == "ByT5Tokenizer"
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,9 @@ import functools
 import json
 from pathlib import Path
 
-_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model")
+from retorta_ml.models.locate import SENTENCEPIECE_FILES
+
+_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)
 
 
 def knows_every_token(model: Path, other: Path) -> bool:
