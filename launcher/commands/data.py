@@ -1,6 +1,7 @@
 """`retorta data`: show how a job will read its data."""
 
 import argparse
+import inspect
 import re
 
 from launcher.config.compose import compose
@@ -16,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "settings", nargs="*", metavar="FILE | key=value", help="FILE or run:NAME is short for data.train=..."
     )
     parser.add_argument("--json", action="store_true", help="print each example of the file, an object a line")
+    parser.add_argument("--tokens", action="store_true", help="with --json, the ids and labels that training will use")
 
 
 def main(args: argparse.Namespace) -> int:
@@ -31,5 +33,7 @@ def main(args: argparse.Namespace) -> int:
         result, parent = next(iter(unfinished.items()))
         fix = "wait for it to end" if result in vars(config.data).values() else "name the model it starts from"
         raise RequestError(f"{parent.name} has no result yet: {fix}.")
-    preview(*settle(config, module), args.json)
+    if args.tokens and "tokens" not in inspect.signature(preview).parameters:
+        raise RequestError(f"The job {config.job['name']} shows no tokens: add `tokens=False` to its `preview`.")
+    preview(*settle(config, module), args.json or args.tokens, **{"tokens": True} if args.tokens else {})
     return 0

@@ -35,7 +35,8 @@ class Data:
     encoding: str | None = setting(
         None, "Of text files, as in `cp850`; by default it is detected.", parse=parse_encoding
     )
-    system: str | None = setting(None, "Column with the system turn; usual names are recognised.")
+    ignore: list[str] = setting([], "Columns, or fields of messages, that are not read whatever they mean.")
+    system: str | None = setting(None, "Column with the system turn, or a sentence that is the turn of every row.")
     chosen: str | None = setting(None, "Column with the better of two answers; usual names are recognised.")
     rejected: str | None = setting(None, "Column with the worse of the two, which `job=dpo` learns to avoid.")
     long: str = setting(
@@ -45,6 +46,11 @@ class Data:
     )
     chat_template: str | None = setting(
         None, "A model or a file whose chat template replaces the model's own.", path="if_exists"
+    )
+    label_kind: str = setting(
+        "auto",
+        "Whether a label is one class, several classes, or a score; `auto` follows the labels and the model.",
+        choices=("auto", "class", "classes", "score"),
     )
     source_lang: str | None = setting(None, "The prompts' language, for NLLB and mBART, as in `eng_Latn`.")
     target_lang: str | None = setting(None, "The responses' language, as in `por_Latn`.")

@@ -11,7 +11,7 @@ from launcher.results.figures import SPLITS, Figure, is_loss, split_of
 from launcher.results.history import History
 from launcher.results.settings import only_differing
 
-_READING_KEYS = ("prompt", "response", "context", "text", "label", "messages", "normalize")
+_READING_KEYS = ("prompt", "response", "context", "text", "label", "messages", "normalize", "system", "chosen")
 _SENTENCE_END = re.compile(r"(?<=\.) (?=[A-Z])")
 _MOST_NAMES = 6
 
@@ -147,7 +147,10 @@ def _held_out(history: History, by: str | None) -> _HeldOut | None:
     found: dict[str, Any] = {source: inputs.get(source, settings.get(source)), "debug": settings["debug"]}
     found |= {f"data.{key}": settings.get(f"data.{key}") for key in _READING_KEYS}
     if source == "data.train" and tokens:
-        found |= {"seed": settings["seed"], "the number held out": tokens["examples"] + tokens["dropped"]}
+        found |= {
+            "seed": settings["seed"],
+            "the number held out": tokens.get("rows", tokens["examples"] + tokens["dropped"]),
+        }
     if tokens.get("truncated") or tokens.get("dropped"):
         found["data.max_length"] = settings["data.max_length"]
     answers = history.evaluations[split] if by in history.qualities else None

@@ -27,8 +27,8 @@ def as_predictions(
     answer = _ONE_TOKEN * (max_new_tokens or round(longest * _TOKENS_PER_CHARACTER) or _TOKENS_WITHOUT_REFERENCES)
 
     def answered(asked: Example) -> Example:
-        if len(turns := asked.conversation()[0]) > 1:
-            return Example(messages=[*turns, Message(role="assistant", content=answer)])
+        if len(turns := asked.conversation()[0]) > 1 or asked.tools:
+            return Example(messages=[*turns, Message(role="assistant", content=answer)], tools=asked.tools)
         return Example(asked.question(), answer)
 
     examples, names = list(map(answered, prompts)), {"prompt": "prompt", "response": "prediction"}

@@ -1,5 +1,6 @@
 """Which files of a folder, here or on the hub, hold a split's data."""
 
+import fnmatch
 import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
@@ -26,6 +27,13 @@ def is_clutter(name: str) -> bool:
 def data_files(names: Iterable[str]) -> list[str]:
     paths = (PurePosixPath(name) for name in names if not is_clutter(name))
     return sorted(str(p) for p in paths if suffix_of(p) in SUFFIXES and not _NOT_DATA.fullmatch(p.name))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Only `**` crosses folders."""
+    if "**" in pattern:
+        return fnmatch.fnmatchcase(name, pattern.replace("**/", "*"))
+    return name.count("/") == pattern.count("/") and fnmatch.fnmatchcase(name, pattern)
 
 
 def split_named_in(name: str) -> str | None:

@@ -1,16 +1,18 @@
 """Data sets on the Hugging Face hub. What is in its cache is used without asking the network."""
 
-import fnmatch
 import glob
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 from urllib.parse import unquote
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
 from launcher.api import RequestError
-from retorta_ml.data.filenames import data_files, files_of_split, split_named_in
+from retorta_ml.data.cards import CARD, files_by_card
+from retorta_ml.data.filenames import data_files, files_of_split, matches, split_named_in
 from retorta_ml.hub import downloads
 
 _ADDRESS = re.compile(r"(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>refs/\w+/\w+|[^/]+))?(/(?P<path>.*))?")
@@ -23,21 +25,26 @@ def fetch_files(source: str, key: str) -> list[Path]:
     repo, revision = address["repo"], unquote(address["revision"] or "main")
 
     path, label = (address["path"] or "").strip("/"), f"{key}={source}"
+
+    def from_cache(names: list[str]) -> Path:
+        options: dict[str, Any] = {"allow_patterns": list(map(glob.escape, names)), "local_files_only": True}
+        return Path(hub.snapshot_download(repo, repo_type="dataset", revision=revision, **options))
+
+    def from_hub(names: list[str]) -> Path:
+        return downloads.download(repo, "dataset", revision, list(map(glob.escape, names)), label)
+
+    def fetch(names: list[str], get: Callable[[list[str]], Path]) -> list[Path]:
+        has_card = CARD in names and path not in names
+        chosen = has_card and files_by_card(get([CARD]) / CARD, lambda: data_files(names), path, key, source)
+        folder = get(chosen := chosen or _choose(names, path, source, key))
+        return [folder / name for name in chosen]
+
     with downloads.explained(repo, "dataset", revision, label):
         try:
             cached = hub.get_cached_repo_tree(repo, repo_type="dataset", revision=revision)
-            chosen = _choose([file.path for file in cached], path, source, key)
-            patterns = [glob.escape(name) for name in chosen]
-            folder = Path(
-                hub.snapshot_download(
-                    repo, repo_type="dataset", revision=revision, allow_patterns=patterns, local_files_only=True
-                )
-            )
+            return fetch([file.path for file in cached], from_cache)
         except (errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-            names = hub.HfApi().list_repo_files(repo, repo_type="dataset", revision=revision)
-            chosen = _choose(names, path, source, key)
-            folder = downloads.download(repo, "dataset", revision, [glob.escape(name) for name in chosen], label)
-    return [folder / name for name in chosen]
+            return fetch(hub.HfApi().list_repo_files(repo, repo_type="dataset", revision=revision), from_hub)
 
 
 def pinned_address(source: str, files: list[Path]) -> str:
@@ -53,8 +60,8 @@ def _choose(names: list[str], path: str, source: str, key: str) -> list[str]:
         return [path]
     names = data_files(names)
     inside = [name for name in names if name.startswith(f"{path}/") or not path]
-    if matches := [] if inside else [name for name in names if _matches(name, path)]:
-        return matches
+    if matching := [] if inside else [name for name in names if matches(name, path)]:
+        return matching
     if not inside:
         fix = f"name one of its files, such as {names[0]}" if names else "choose a data set with plain files"
         raise RequestError(f"{key}={source} matches no data file: {fix}.")
@@ -71,12 +78,6 @@ def _choose(names: list[str], path: str, source: str, key: str) -> list[str]:
         )
     chosen = files_of_split(relative, key, source, must_be_named=not split_named_in(path))
     return [prefix + name for name in chosen]
-
-
-def _matches(name: str, pattern: str) -> bool:
-    if "**" in pattern:
-        return fnmatch.fnmatchcase(name, pattern.replace("**/", "*"))
-    return name.count("/") == pattern.count("/") and fnmatch.fnmatchcase(name, pattern)
 
 
 def _subset(name: str) -> str:

@@ -10,6 +10,11 @@ FREE_EXPANSION_SIZE = 64 * MB  # a small file with one context on every row may 
 MAX_WORKBOOK_SIZE = 256 * MB  # unpacked; a workbook's texts cannot be streamed
 SAMPLE_ROWS = 1000
 HEADER_ROWS = 50
+LARGE_LOSS = 0.05  # the share of the tokens from which cutting and dropping is warned of
+
+
+def describe_share(share: float) -> str:
+    return "under 0.1%" if share < 0.001 else f"{share:.1%}"
 
 
 def row_too_large(place: str) -> RequestError:

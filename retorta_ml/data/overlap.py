@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from retorta_ml.data.examples import Example, Message
+from retorta_ml.data.turns import is_trained
 
 _AT_ONCE = 2**16
 
@@ -21,7 +22,7 @@ def learned(example: Example) -> list[int]:
     """The digests of the questions whose answers it teaches: a conversation has one for each answer."""
     if not (turns := example.messages):
         return [asked(example)]
-    return [_of_turns(turns[:index]) for index, turn in enumerate(turns) if index and turn["role"] == "assistant"]
+    return [_of_turns(turns[:index]) for index, turn in enumerate(turns) if index and is_trained(turn)]
 
 
 def count_seen_in_training(examples: Iterable[Example], trained: Iterable[Example]) -> int:

@@ -5,23 +5,29 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.api import Data, MissingInput, RequestError
-from retorta_ml.data.cells import BadCell, example_maker
-from retorta_ml.data.columns import Columns, choose_columns, count_known
+from retorta_ml.data.cell_values import BadCell
+from retorta_ml.data.cells import example_maker
+from retorta_ml.data.columns import Columns, count_known, fold
 from retorta_ml.data.digests import full_digest, sampled_digest
-from retorta_ml.data.examples import Example
+from retorta_ml.data.examples import Example, Shape
 from retorta_ml.data.formats import open_table
-from retorta_ml.data.formats.table import Table
+from retorta_ml.data.formats.table import FirstRows, Table
 from retorta_ml.data.limits import MB, SAMPLE_ROWS
 from retorta_ml.data.references import is_written_out
+from retorta_ml.data.side_columns import understand, with_side_columns
 from retorta_ml.data.sources import find_files
 
 SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 
+_COLUMN_KEYS = ("prompt", "response", "text", "label", "messages", "chosen", "rejected")
+_DEMANDS = ("label", "text", "prompt", "messages")
+_MOST_KINDS = 32
 _QUICK_HASH_LIMIT = 200 * MB
 _quick_digest = functools.partial(sampled_digest, blocks=16, block_size=2**16, with_time=True)
 
@@ -33,8 +39,8 @@ class Reader:
     of the first for each reason. `encodings` are those of the text files that were opened so far.
     """
 
-    def __init__(self, source: str, data: Data, key: str) -> None:
-        self.source, self._data, self._key = source, data, key
+    def __init__(self, source: str, data: Data, key: str, *, whole_lists: bool = False) -> None:
+        self.source, self._data, self._key, self._whole_lists = source, data, key, whole_lists
         self.encodings: set[str] = set()
         self.skipped: Counter[str] = Counter()
         self.first_skipped: dict[str, str] = {}
@@ -42,7 +48,12 @@ class Reader:
             self.files = find_files(source, key)
             self._first_seen = self._sizes_and_times()
             self._first_table = self._open(self.files[0])
-        self.columns = choose_columns(self._first_table.columns, data, self.files[0], key)
+            self._kinds = {path: self._understand(path) for path in _one_of_each_kind(self.files)}
+        self.columns = max(self._kinds.values(), key=lambda columns: _DEMANDS.index(columns.shape))
+        """Of a mixture, those that ask most of a model."""
+        for path, columns in self._kinds.items():
+            self._check_mixes(columns, path)
+        self._check_keys_are_used()
 
     def __iter__(self) -> Iterator[Example]:
         yield from filter(None, self._outcomes())
@@ -57,7 +68,19 @@ class Reader:
             return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def describe(self) -> str:
-        return self.columns.describe() + (f"; encoding {', '.join(sorted(self.encodings))}" if self.encodings else "")
+        described = "; and ".join(dict.fromkeys(columns.describe() for columns in self._kinds.values()))
+        return described + (f"; encoding {', '.join(sorted(self.encodings))}" if self.encodings else "")
+
+    @property
+    def shapes(self) -> set[Shape]:
+        return {columns.shape for columns in self._kinds.values()}
+
+    def first_examples(self, count: int) -> list[Example]:
+        """Of files of several kinds, some of each."""
+        if len(set(map(repr, self._kinds.values()))) == 1:
+            return list(itertools.islice(self, count))
+        rows = [list(itertools.islice(filter(None, self._outcomes([path])), count)) for path in self._kinds]
+        return list(filter(None, itertools.chain(*itertools.zip_longest(*rows))))[:count]
 
     def learns_lists(self) -> bool:
         """Whether its first rows have lists under a name such as `answers`, which are read as one answer in JSON."""
@@ -78,37 +101,72 @@ class Reader:
         self.encodings.update(filter(None, [table.encoding]))
         return table
 
-    def _choose_again(self, table: Table, path: Path) -> Columns:
-        columns = choose_columns(table.columns, self._data, path, self._key)
-        if not columns.is_unlabeled and not self.columns.goes_with(columns):
-            raise RequestError(
-                f"{path} is read as {columns.describe()} and {self.files[0]} as {self.columns.describe()}: "
-                "name files of one kind."
-            )
-        return columns
+    def _table(self, path: Path) -> Table:
+        return self._first_table if path == self.files[0] else self._open(path)
 
-    def _outcomes(self) -> Iterator[Example | None]:
+    def _understand(self, path: Path, first: FirstRows | None = None) -> Columns:
+        """Of several files, one that has none of the named columns is read by its usual names."""
+        first, data = first or FirstRows(self._table(path)), self._data
+        if self.files[1:] and self._named().isdisjoint(map(fold, first.header)):
+            data = dataclasses.replace(data, **dict.fromkeys(_COLUMN_KEYS), context=[])  # type: ignore[arg-type]
+        with contextlib.suppress(*[RequestError] * (data != self._data)):
+            return self._with_lists(understand(first, data, path, self._key))
+        return self._with_lists(understand(first, self._data, path, self._key))
+
+    def _with_lists(self, columns: Columns) -> Columns:
+        return dataclasses.replace(columns, splits_lists=False) if self._whole_lists else columns
+
+    def _named(self) -> set[str]:
+        return {
+            fold(name) for name in (*(getattr(self._data, key) for key in _COLUMN_KEYS), *self._data.context) if name
+        }
+
+    def _check_keys_are_used(self) -> None:
+        """A mistyped name is in no file."""
+        if self._named() and all(self._named().isdisjoint(map(fold, each.header)) for each in self._kinds.values()):
+            understand(FirstRows(self._first_table), self._data, self.files[0], self._key)
+
+    def _check_mixes(self, columns: Columns, path: Path) -> None:
+        if not columns.is_unlabeled and not self.columns.mixes_with(columns):
+            other = next(path for path, own in self._kinds.items() if own is self.columns)
+            raise RequestError(
+                f"{path} is read as {columns.describe()} and {other} as {self.columns.describe()}, which no one "
+                "model learns from: name files of one kind."
+            )
+
+    def _outcomes(self, files: Sequence[Path] = ()) -> Iterator[Example | None]:
         """For each row its example, or None once it is counted."""
         self.skipped, self.first_skipped = Counter(), {}
-        for index, path in enumerate(self.files):
+        for path in files or self.files:
             with _reading(path):
-                table = self._open(path) if index else self._first_table
-                if self.columns.is_unlabeled or self.columns.is_predictions:  # each file may lack some columns
-                    columns = self._choose_again(table, path)
-                else:
-                    columns = self.columns.spelled_in(table.columns, path)
-                make_example = example_maker(columns, self._data.normalize)
-                for number, row in table.rows(columns.used()):
-                    try:
-                        outcome = row if isinstance(row, str) else make_example(row)
-                    except BadCell as error:
-                        raise RequestError(f"{table.place} {number}: {error}.") from None
-                    except RequestError as error:
-                        raise RequestError(f"{table.place} {number}, {error}") from None
-                    if isinstance(outcome, str):
-                        self.skipped[outcome] += 1
-                        self.first_skipped.setdefault(outcome, f"{path.name}:{number}")
-                    yield None if isinstance(outcome, str) else outcome
+                yield from self._outcomes_of(path, self._table(path))
+
+    def _outcomes_of(self, path: Path, table: Table) -> Iterator[Example | None]:
+        first = FirstRows(table)
+        self._check_mixes(columns := self._kinds.get(path) or self._understand(path, first), path)
+        make_example, known = example_maker(columns, self._data, table), set(first.header)
+        for number, row in table.rows([*columns.used(), *columns.media]):
+            try:
+                if table.has_lists and not isinstance(row, str) and not row.keys() <= known:
+                    known.update(row)
+                    first.add_keys_of(row)
+                    columns = with_side_columns(columns, first, self._data, path, self._key)
+                    make_example = example_maker(columns, self._data, table)
+                outcome = row if isinstance(row, str) else make_example(row)
+            except BadCell as error:
+                raise RequestError(f"{table.place} {number}: {error}.") from None
+            except RequestError as error:
+                raise RequestError(f"{table.place} {number}, {error}") from None
+            if isinstance(outcome, str):
+                self.skipped[outcome] += 1
+                self.first_skipped.setdefault(outcome, f"{path.name}:{number}")
+            yield None if isinstance(outcome, str) else outcome
+
+
+def _one_of_each_kind(files: list[Path]) -> list[Path]:
+    """Files that differ only in their numbers are taken for parts of one, until they are read."""
+    kinds = {re.sub(r"\d{3,}", "", str(path)): path for path in reversed(files)}
+    return sorted(kinds.values(), key=files.index)[:_MOST_KINDS]
 
 
 def open_reader(source: str, data: Data, key: str, *, whole_lists: bool = False) -> Reader:
@@ -116,9 +174,7 @@ def open_reader(source: str, data: Data, key: str, *, whole_lists: bool = False)
 
     With `whole_lists`, a list of texts is one answer in JSON, whatever its column's name.
     """
-    reader = Reader(source, data, key)
-    if whole_lists:
-        reader.columns = dataclasses.replace(reader.columns, splits_lists=False)
+    reader = Reader(source, data, key, whole_lists=whole_lists)
     if not sum(1 for example in itertools.islice(reader._outcomes(), SAMPLE_ROWS) if example):
         if not reader.skipped:
             raise RequestError(f"{key}={source} has a header but no rows: check that it was saved whole.")
@@ -142,7 +198,8 @@ def open_readers(data: Data) -> dict[str, Reader]:
             continue
         # A model that learns to write lists is judged by whole lists.
         reader = readers[name] = open_reader(source, data, f"data.{name}", whole_lists=readers["train"].learns_lists())
-        check_alike(name, reader.columns, readers["train"].columns)
+        if reader.columns.shape == "label" or reader.columns.shape not in readers["train"].shapes:
+            check_alike(name, reader.columns, readers["train"].columns)
     return readers
 
 

@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from launcher.api import MissingInput, RequestError
+from retorta_ml.data.cards import CARD, files_by_card
 from retorta_ml.data.filenames import data_files, files_of_split, is_clutter
 from retorta_ml.data.formats import SUFFIXES, suffix_of
 
@@ -18,6 +19,8 @@ def find_files(source: str, key: str) -> list[Path]:
     path = Path(source)
     if path.is_file():
         return [path]
+    if declared := _by_card(path, key):
+        return declared
     if path.is_dir():
         return _in_folder(path, key)
     if path.exists():
@@ -33,9 +36,23 @@ def find_files(source: str, key: str) -> list[Path]:
     raise MissingInput(f"{key}={source} does not exist: {_nearest(path)}")
 
 
-def _in_folder(folder: Path, key: str) -> list[Path]:
+def _by_card(path: Path, key: str) -> list[Path]:
+    """The path may go on from a data set's folder with the name of a subset, of a split, or both."""
+    for folder in (path, *path.parents[:2]):
+        if (folder / CARD).is_file():
+            rest = "/".join(path.relative_to(folder).parts)
+            if names := files_by_card(folder / CARD, lambda: _data_in(folder), rest, key, str(path)):  # noqa: B023
+                return [folder / name for name in names]
+    return []
+
+
+def _data_in(folder: Path) -> list[str]:
     names = data_files(glob.iglob("**", root_dir=folder, recursive=True))  # noqa: PTH207 (follows links)
-    if not (names := [name for name in names if not (folder / name).is_dir()]):
+    return [name for name in names if not (folder / name).is_dir()]
+
+
+def _in_folder(folder: Path, key: str) -> list[Path]:
+    if not (names := _data_in(folder)):
         raise RequestError(f"{key}={folder} holds no data files: they end in {', '.join(SUFFIXES)}.")
     return [folder / name for name in files_of_split(names, key, str(folder))]
 

@@ -18,6 +18,7 @@ from retorta_ml.data.overlap import Learned, learned
 from retorta_ml.data.reading import Reader, describe_skipped, open_held_out, open_reader, open_readers
 
 MAX_CLASSES = 10_000
+_READING = 2  # raised whenever the same file and keys come to give other examples
 _VALID_MAX, _VALID_MAX_WITH_LABELS = 128, 1000
 _SAMPLE_TEXT_LIMIT = 2**16  # characters of one example kept in the sample, so that its size is bounded
 
@@ -57,6 +58,8 @@ class Splits:
     """How many of the training examples, its last, have a teacher's answer in place of a label."""
     untaught_sample: list[Example] | None = None
     """`sample` as it was before those answers."""
+    long: str = "truncate"
+    """As `data.long`."""
 
     @property
     def references(self) -> list[Example]:
@@ -96,6 +99,7 @@ def survey(config: Config, sample_size: int) -> Splits:
 
     trained, train_count, seen = Learned(digests, (example for _, example in held)), count - held_out, {}
     notes, warnings = [f"train: {train_count:,} examples{describe_skipped(readers['train'])}"], []
+    notes += readers["train"].columns.remarks()
     for split in (valid, *([given["test"]] if "test" in given else [])):
         seen[split.name], own = trained.count(split)
         origin = describe_skipped(readers[split.name]) if split.name in readers else ", held out of train"
@@ -108,10 +112,9 @@ def survey(config: Config, sample_size: int) -> Splits:
                 "so their figures will look better than the model is: remove the repeated rows."
             )
     sample = [_shortened(example) for _, example in drawn[held_out:][:sample_size]]
-    classes, counts = sorted(labels) or None, dict(labels - Counter(str(example.label) for _, example in held))
-    return Splits(
-        train, valid, given.get("test"), train_count, shape, classes, sample, hashes, notes, warnings, seen, counts
-    )
+    classes, counts = sorted(labels) or None, dict(labels - Counter(c for _, e in held for c in e.classes()))
+    found = train_count, shape, classes, sample, hashes, notes, warnings, seen, counts
+    return Splits(train, valid, given.get("test"), *found, long=data.long)
 
 
 def survey_without_labels(config: Config) -> Splits:
@@ -127,14 +130,12 @@ def survey_without_labels(config: Config) -> Splits:
         *(f"{name}: {sum(1 for _ in own):,} examples" for name, own in given.items()),
     ]
     train, valid = Split("train", "", []), given.get("valid") or Split("valid", "", [])
-    return Splits(train, valid, given.get("test"), 0, columns.shape, None, sample, hashes, notes, [])
+    return Splits(train, valid, given.get("test"), 0, columns.shape, None, sample, hashes, notes, [], long=data.long)
 
 
 def _key(reader: Reader, digest: str, data: Data, *more: object) -> str:
     columns = reader.columns
-    reading = [digest, columns.describe(), data.context, data.normalize]
-    reading += [data.encoding] if data.encoding else []
-    reading += [f"lists: {columns.splits_lists}"] if columns.may_hold_several else []
+    reading = [_READING, digest, repr(columns), data.context, data.normalize, data.encoding, data.ignore, data.system]
     return hashlib.sha256(json.dumps([*reading, *more]).encode()).hexdigest()
 
 
@@ -163,8 +164,7 @@ def _draw(reader: Reader, size: int, seed: int) -> tuple[list[tuple[int, Example
         nonlocal count
         for count, example in enumerate(reader, 1):
             digests.extend(learned(example))
-            if example.label is not None:
-                labels[example.label] += 1
+            labels.update(example.classes() if example.label else ())
             if len(labels) > MAX_CLASSES:
                 raise RequestError(f"There are over {MAX_CLASSES:,} classes: check that data.label names them.")
             yield draw(), count - 1, example

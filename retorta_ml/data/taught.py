@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.api import Config
-from retorta_ml.data.cells import clean_text
+from retorta_ml.data.cell_values import clean_text
 from retorta_ml.data.digests import full_digest
 from retorta_ml.data.examples import Example, Message
 from retorta_ml.data.overlap import asked
@@ -39,7 +39,9 @@ class Answers:
             return Example(text=row["prompt"], label=row["prediction"])
         answer = clean_text(row["prediction"].strip(), self.normalize)
         if "messages" in row:
-            return Example(messages=[*row["messages"], Message(role="assistant", content=answer)])
+            return Example(
+                messages=[*row["messages"], Message(role="assistant", content=answer)], tools=row.get("tools")
+            )
         return Example(row["prompt"], answer)
 
 

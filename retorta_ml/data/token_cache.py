@@ -13,29 +13,75 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.api import whole_folder
-from retorta_ml.data.examples import Example
+from retorta_ml.data.examples import Example, Family
+from retorta_ml.data.limits import LARGE_LOSS, describe_share
 from retorta_ml.data.splits import Split
 from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
 
-_LAYOUT_VERSION = 1
-_FILES = ("inputs", "targets", "ends", "dropped")
+_LAYOUT_VERSION = 2
+_FILES = ("inputs", "targets", "ends", "rows")
 _BATCH_EXAMPLES, _BATCH_CHARACTERS = 512, 2**20
 
 
 @dataclasses.dataclass
 class Counts:
+    rows: int = 0
     examples: int = 0
+    """A row may give several."""
     truncated: int = 0
     dropped: int = 0
-    """Left with nothing to predict, as when a prompt fills `max_length`."""
+    """Under `data.long=drop`, or left with nothing to predict, as when a prompt fills `max_length`."""
     input_tokens: int = 0
     target_tokens: int = 0
     longest: int = 0
+    kept_tokens: int = 0
+    lost_tokens: int = 0
+
+    @property
+    def lost_share(self) -> float:
+        return self.lost_tokens / max(self.kept_tokens + self.lost_tokens, 1)
+
+    def add(
+        self, rows: list[list[Encoded]], family: Family
+    ) -> tuple[list[Encoded], NDArray[np.int64], NDArray[np.int64]]:
+        """Return the examples that are kept, their two lengths, and their rows."""
+        encoded = list(itertools.chain.from_iterable(rows))
+        lengths = np.array([(len(example.inputs), len(example.targets)) for example in encoded], np.int64)
+        # Counted over the whole batch at once: example by example, this takes as long as parsing the file.
+        running = np.concatenate([[0], (np.concatenate([example.targets for example in encoded]) != IGNORED).cumsum()])
+        target_counts = np.diff(running[lengths[:, 1].cumsum()], prepend=0)
+        is_kept = (target_counts > 0) & (lengths[:, 0] > 0)
+        kept, lengths = list(itertools.compress(encoded, is_kept)), lengths[is_kept]
+        owners = np.arange(self.rows, self.rows + len(rows)).repeat(list(map(len, rows)))[is_kept]
+        read, written = map(int, lengths.sum(0))
+
+        self.rows += len(rows)
+        self.examples += len(kept)
+        self.dropped += len(encoded) - len(kept)
+        self.truncated += sum(example.truncated for example in kept)
+        self.input_tokens += read
+        self.target_tokens += int(target_counts[is_kept].sum())
+        self.longest = int(lengths[:, : 2 - (family == "classifier")].max(initial=self.longest))
+        self.kept_tokens += read + {"causal": len(kept), "seq2seq": written, "classifier": 0}[family]
+        self.lost_tokens += sum(example.lost for example in encoded)
+        return kept, lengths, owners
 
     def describe(self, max_length: int) -> str:
+        origin = f" from {self.rows:,} rows" * (self.examples + self.dropped != self.rows)
         return (
-            f"{self.examples:,} examples, {self.input_tokens:,} tokens read, {self.target_tokens:,} predicted; "
+            f"{self.examples:,} examples{origin}, {self.input_tokens:,} tokens read, {self.target_tokens:,} predicted; "
             f"at max_length={max_length}, {self.truncated:,} truncated and {self.dropped:,} dropped"
+            + f", which loses {describe_share(self.lost_share)} of the tokens"
+            * bool(self.lost_tokens)
+        )
+
+    def warning(self, split: str, max_length: int) -> str | None:
+        if self.lost_share < LARGE_LOSS:
+            return None
+        return (
+            f"{describe_share(self.lost_share)} of the {split} tokens are lost, as {self.truncated:,} examples are "
+            f"truncated and {self.dropped:,} dropped at data.max_length={max_length}: raise it, or for plain text "
+            "set data.long=split."
         )
 
 
@@ -47,7 +93,20 @@ class Tokens:
         self.counts = Counts(**json.loads((folder / "counts.json").read_text()))
         self._inputs, self._targets = (_map(folder / name, np.int32) for name in ("inputs", "targets"))
         self._ends = _map(folder / "ends", np.int64).reshape(-1, 2)
-        self.dropped: list[int] = _map(folder / "dropped", np.int64).tolist()
+        self.rows: NDArray[np.int64] = _map(folder / "rows", np.int64)
+        """The row that each example comes from."""
+
+    @property
+    def dropped(self) -> list[int]:
+        """The rows that gave no example."""
+        return np.flatnonzero(self.first_of_rows() < 0).tolist()
+
+    def first_of_rows(self) -> NDArray[np.int64]:
+        """For each row, the index of its first example, or -1."""
+        firsts = np.full(self.counts.rows, -1)
+        rows, indices = np.unique(self.rows, return_index=True)
+        firsts[rows] = indices
+        return firsts
 
     def __len__(self) -> int:
         return self.counts.examples
@@ -73,31 +132,18 @@ def _write(folder: Path, examples: Iterable[Example], encoder: Encoder) -> None:
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in _FILES}
         files["ends"].write(last_ends.tobytes())
-        for batch in _batches(examples):
-            encoded = encoder.encode(batch)
-            inputs, targets = [example.inputs for example in encoded], [example.targets for example in encoded]
-            lengths = np.array([list(map(len, inputs)), list(map(len, targets))], np.int64).T
-            # Counted over the whole batch at once: example by example, this takes as long as parsing the file.
-            running = np.concatenate([[0], (np.concatenate(targets) != IGNORED).cumsum()])
-            target_counts = np.diff(running[lengths[:, 1].cumsum()], prepend=0)
-            is_kept = (target_counts > 0) & (lengths[:, 0] > 0)
-            ends = last_ends + lengths[is_kept].cumsum(axis=0)
-
-            files["inputs"].write(b"".join(itertools.compress(inputs, is_kept)))  # type: ignore[arg-type]
-            files["targets"].write(b"".join(itertools.compress(targets, is_kept)))  # type: ignore[arg-type]
+        for batch in batches(examples):
+            kept, lengths, rows = counts.add(encoder.encode_rows(batch), encoder.family)
+            ends = last_ends + lengths.cumsum(axis=0)
+            files["inputs"].write(b"".join(example.inputs for example in kept))  # type: ignore[misc]
+            files["targets"].write(b"".join(example.targets for example in kept))  # type: ignore[misc]
             files["ends"].write(ends.tobytes())
-            files["dropped"].write((np.flatnonzero(~is_kept) + counts.examples + counts.dropped).tobytes())
+            files["rows"].write(rows.tobytes())
             last_ends = ends[-1] if len(ends) else last_ends
-            counts.examples += len(ends)
-            counts.dropped += len(encoded) - len(ends)
-            counts.truncated += sum(example.truncated for example in itertools.compress(encoded, is_kept))
-            counts.input_tokens = int(last_ends[0])
-            counts.target_tokens += int(target_counts[is_kept].sum())
-            counts.longest = int(lengths[is_kept].max(initial=counts.longest))
     (folder / "counts.json").write_text(json.dumps(dataclasses.asdict(counts)))
 
 
-def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+def batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
     batch: list[Example] = []
     characters = 0
     for example in examples:

@@ -92,7 +92,7 @@ def test_error_cells_and_masks_are_refused(workbook, read):
 
 def test_parquet_values_become_text(parquet, read):
     prices = pyarrow.array([1.1, float("nan"), None], pyarrow.float32())
-    reader = read(parquet({"question": [7, 8, 9], "answer": prices, "photo": [b"\xff"] * 3}))
+    reader = read(parquet({"question": [7, 8, 9], "answer": prices, "digest": [b"\xff"] * 3}))
     assert [(example.prompt, example.response) for example in reader] == [("7", "1.1")]
     assert reader.skipped == {"no response": 2}
 

@@ -4,10 +4,12 @@ import functools
 
 import pytest
 from hypothesis import given, strategies as st
+from tokenizers import processors
 
 import tiny
 from launcher.api import RequestError
 from retorta_ml.data.examples import Example
+from retorta_ml.data.token_cache import Counts
 from retorta_ml.data.tokenizing import IGNORED, Encoder
 
 CHAT = [
@@ -41,22 +43,16 @@ def test_the_end_is_learned_when_it_is_also_the_pad_token():
     assert encode(Example("a", "b"), tokenizer=tokenizer)[1] == "b<end>"
 
 
-def test_a_token_that_spans_prompt_and_answer_is_learned():
+def test_no_token_spans_prompt_and_answer():
     template = "{{ messages[0].content }}{% if messages[1] %}{{ messages[1].content }}{% endif %}"
     assert tokenizer_for("causal").tokenize(" job") == ["Ġjob"]
-    assert encode(Example("o j", "ob"), template=template)[1] == " job<end>"
+    assert encode(Example("o j", "ob"), template=template)[:2] == ("o job", "ob<end>")
 
 
 def test_every_assistant_turn_is_learned_with_the_token_that_ends_it():
     read, learned, _ = encode(Example(messages=CHAT), template=tiny.CHAT_TEMPLATE)
     assert learned == "Sim?<end>Não.<end>"
     assert read.startswith("<start>system\nSeja breve.<end>\n<start>user\nSim?<end>")
-
-
-def test_a_template_that_drops_earlier_reasoning():
-    template = tiny.CHAT_TEMPLATE.replace("m.content | trim", "m.content.split('</think>')[-1] | trim")
-    messages = [CHAT[1], {"role": "assistant", "content": "<think>Hum.</think>\nTalvez."}]
-    assert encode(Example(messages=messages), template=template)[1] == "Talvez.<end>"
 
 
 def test_a_template_that_refuses_a_row_says_why():
@@ -83,8 +79,48 @@ def test_an_encoder_decoder_continues_plain_text():
 def test_the_whole_answer_is_learned_whatever_the_text(prompt, response):
     read, learned, _ = encode(Example(prompt, response), max_length=10**4)
     assert read == f"{prompt}\n{response}"
-    assert learned.endswith(response + "<end>")
-    assert not learned.removesuffix(response + "<end>").strip()
+    assert learned == response + "<end>"
+
+
+def with_bos():
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<start> $A", None, [("<start>", 2)])
+    return tokenizer
+
+
+@pytest.mark.parametrize("text", ["Um nó.", "<start>Um nó.", "<start>Um nó.<end>"])
+def test_a_text_has_one_bos_and_one_eos(text):
+    assert encode(Example(text=text), tokenizer=with_bos())[:2] == ("<start>Um nó.", "Um nó.<end>")
+
+
+@given(st.text("aão 😀.\n", min_size=1, max_size=200), st.integers(4, 40), st.booleans())
+def test_windows_predict_each_token_once(text, max_length, has_bos):
+    tokenizer = functools.cache(with_bos)() if has_bos else tokenizer_for("causal")
+    ids = [*tokenizer(text).input_ids, 1]
+    windows = Encoder(tokenizer, "causal", max_length, long="auto").encode([Example(text=text)])
+    assert [token for window in windows for token in window.answer()] == ids[1:]
+    for window in windows:
+        assert len(window.inputs) == len(window.targets) < max_length
+        assert (window.inputs[0] == 2) == has_bos
+        is_trained = window.targets[:-1] != IGNORED
+        assert (window.targets[:-1][is_trained] == window.inputs[1:][is_trained]).all()
+
+
+def test_an_encoder_decoder_reads_or_writes_all_of_a_long_text():
+    tokenizer, text = tokenizer_for("seq2seq"), "um dois três " * 30
+    windows = Encoder(tokenizer, "seq2seq", 16, long="auto").encode([Example(text=text)])
+    assert max(len(side) for window in windows for side in (window.inputs, window.targets)) <= 16
+    sides = [token for window in windows for token in (*window.inputs, *window.targets)]
+    assert tokenizer.decode(sides, skip_special_tokens=True) == text
+
+
+@pytest.mark.parametrize(("long", "kept"), [("split", None), ("truncate", 10), ("drop", 0)])
+def test_what_is_lost_is_counted(long, kept):
+    tokenizer, counts, texts = tokenizer_for("causal"), Counts(), ["um " * 50, "dois"]
+    whole, short = (len(tokenizer(text).input_ids) + 1 for text in texts)
+    counts.add(Encoder(tokenizer, "causal", 10, long=long).encode_rows([Example(text=t) for t in texts]), "causal")
+    assert counts.lost_share == (0 if kept is None else (whole - kept) / (whole + short))
+    assert (counts.warning("train", 10) is None) == (kept is None)
 
 
 @pytest.mark.hub

@@ -17,7 +17,18 @@ REPOS = {
     "ana/splits": ["README.md", "meta.json", "data/train-0.txt", "data/train-1.txt", "data/test-0.txt"],
     "ana/plain": ["rows [1].txt"],
     "ana/subsets": ["en/train.txt", "pt/train.txt", "pt/validation.txt"],
+    "ana/carded": ["README.md", "a.txt", "b.txt", "train.txt"],
 }
+CARD = """---
+configs:
+- {config_name: en, default: true, data_files: [{split: train, path: a.txt}, {split: test, path: b.txt}]}
+- {config_name: pt, data_files: train.txt}
+---
+"""
+
+
+def content(repo, name):
+    return CARD if (repo, name) == ("ana/carded", "README.md") else name
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -28,9 +39,9 @@ class Hub(BaseHTTPRequestHandler):
         if repo not in REPOS:
             return self.reply(404, "", {"X-Error-Code": "RepoNotFound"})
         if action == "resolve":
-            return self.reply(200, name, {"X-Repo-Commit": COMMIT, "ETag": blob_id(name)})
+            return self.reply(200, content(repo, name), {"X-Repo-Commit": COMMIT, "ETag": blob_id(name)})
         if action == "tree":
-            tree = [{"type": "file", "path": n, "size": len(n), "oid": blob_id(n)} for n in REPOS[repo]]
+            tree = [{"type": "file", "path": n, "size": len(content(repo, n)), "oid": blob_id(n)} for n in REPOS[repo]]
             return self.reply(200, json.dumps(tree), {})
         return self.reply(200, json.dumps({"id": repo, "sha": COMMIT}), {})
 
@@ -87,7 +98,8 @@ def server(tmp_path, monkeypatch):
 )
 def test_only_the_split_is_fetched_and_then_the_cache_serves(server, read, source, key, expected):
     assert [example.text for example in read(source, key)] == expected
-    assert {unquote(path).split(f"{COMMIT}/")[1] for path in server.requests if "/resolve/" in path} == {*expected}
+    fetched = {unquote(path).split(f"{COMMIT}/")[1] for path in server.requests if "/resolve/" in path}
+    assert fetched - {"README.md"} == {*expected}
     server.requests.clear()
     assert [example.text for example in read(source, key)] == expected
     assert not server.requests
@@ -118,3 +130,13 @@ def test_offline_without_a_copy_is_a_missing_input(read, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(MissingInput, match="not on this machine"):
         read("ana/plain")
+
+
+def test_a_card_chooses_the_files_also_from_the_cache(read, server):
+    def texts(source, key="data.train"):
+        return [example.text for example in read(source, key)]
+
+    assert (texts("ana/carded"), texts("ana/carded", "data.test")) == (["a.txt"], ["b.txt"])
+    assert texts("hf://datasets/ana/carded/pt") == ["train.txt"]
+    server.requests.clear()
+    assert (texts("ana/carded"), server.requests) == (["a.txt"], [])

@@ -40,10 +40,10 @@ def test_patterns_and_names_that_look_like_them(save, read, tmp_path):
     assert texts(read(folder / "**" / "b.*")) == ["deep/b.txt"]
 
 
-def test_a_later_file_must_have_the_same_columns(save, read, tmp_path):
+def test_a_later_file_must_have_examples_too(save, read, tmp_path):
     save("a.csv", "prompt,response\na,b\n")
     save("b.csv", "prompt,notes\na,b\n")
-    with pytest.raises(RequestError, match=r"b\.csv has no column response"):
+    with pytest.raises(RequestError, match=r"b\.csv has no column with a usual name for the response"):
         read(tmp_path)
 
 

@@ -1,13 +1,13 @@
 """Telling a file's format, by its content where that is certain and otherwise by its name."""
 
 import re
-from collections.abc import Collection
 from pathlib import Path, PurePath
 
 from launcher.api import RequestError
 from retorta_ml.data.formats.delimited import Layout, find_layout, open_delimited
 from retorta_ml.data.formats.json_rows import open_json
-from retorta_ml.data.formats.table import CountKnown, Rows, Table
+from retorta_ml.data.formats.plain_text import open_plain_text
+from retorta_ml.data.formats.table import CountKnown, Table
 from retorta_ml.data.formats.text_file import GZIP_MAGIC, TextFile, read_bytes
 
 _JSON = (".jsonl", ".ndjson", ".json")
@@ -52,13 +52,7 @@ def open_table(path: Path, count_known: CountKnown, encoding: str | None) -> Tab
     layout = find_layout(file, count_known)
     if suffix in _DELIMITED or _is_table(layout, start, count_known):
         return open_delimited(file, layout)
-
-    def lines(_: Collection[str]) -> Rows:
-        for number, line in enumerate(file.lines(), 1):
-            if text := line.rstrip():
-                yield number, {"text": text}
-
-    return Table(["text"], lines, file.place, file.encoding)
+    return open_plain_text(file)
 
 
 def _open_binary(path: Path, magic: bytes, count_known: CountKnown) -> Table:

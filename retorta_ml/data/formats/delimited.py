@@ -6,6 +6,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from launcher.api import RequestError
 from retorta_ml.data.formats.table import CountKnown, Rows, Table, count_filled, find_header, header_rank
@@ -14,6 +15,8 @@ from retorta_ml.data.limits import HEADER_ROWS, MAX_ROW_SIZE, row_too_large
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\0"  # for a single column; decoded text never holds it
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_LINES_FOR_QUOTING = 200_000
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*', re.IGNORECASE)
 
 
@@ -73,12 +76,14 @@ def open_delimited(file: TextFile, layout: Layout) -> Table:
     header = [name.strip() for name in layout.header]
     named_width = max((index + 1 for index, name in enumerate(header) if name), default=0)
 
+    is_typed = layout.separator == "\t" and _has_quotes_as_typed(file, layout)
+
     def rows(_: Collection[str]) -> Rows:
         lines = file.lines()
         for number, title in enumerate(itertools.islice(lines, layout.header_line - 1), 1):
             if count_filled(title.split(layout.separator)) > 1 and not _SEP_LINE.fullmatch(title):
                 yield number, "above the header"
-        records = _records(file, lines, layout)
+        records = _records(file, lines, layout, csv.QUOTE_NONE if is_typed else csv.QUOTE_MINIMAL)
         _line, header_cells = next(records)
         for number, cells in records:
             if not "".join(cells).strip():
@@ -97,7 +102,25 @@ def open_delimited(file: TextFile, layout: Layout) -> Table:
     return Table([name for name in header if name], rows, file.place, file.encoding)
 
 
-def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
+def _has_quotes_as_typed(file: TextFile, layout: Layout) -> bool:
+    """Much TSV is written with no quoting at all. The first quote that only one kind of writer would leave decides."""
+    lines = itertools.islice(file.lines(), layout.header_line - 1, _LINES_FOR_QUOTING)
+    width, has_needless = len(layout.header), False
+    for index, (line, following) in enumerate(itertools.pairwise(itertools.chain(lines, [None]))):
+        if not line or '"' not in line:
+            continue
+        cells = [cell.strip() for cell in line.split("\t")]
+        quoted = [cell[1:-1] for cell in cells if _QUOTED.fullmatch(cell)]
+        runs_on = cells[-1].startswith('"') and following is not None and following.count("\t") < width - 1
+        if sum('"' in cell for cell in cells) > len(quoted):
+            return width <= len(cells) <= layout.usual_width and not (runs_on and cells[-1].count('"') % 2)
+        if not index or len(quoted) == len(cells) or any('""' in text for text in quoted):
+            return False
+        has_needless |= any(text and text == text.strip() and not re.search("[,;]", text) for text in quoted)
+    return has_needless
+
+
+def _records(file: TextFile, lines: Iterator[str], layout: Layout, quoting: Any) -> Iterator[tuple[int, list[str]]]:
     """Each record with the line on which it begins."""
     number, size = layout.header_line, 0
 
@@ -108,7 +131,9 @@ def _records(file: TextFile, lines: Iterator[str], layout: Layout) -> Iterator[t
                 raise row_too_large(f"{file.place} {number}")
             yield line + "\n"
 
-    parser = csv.reader(measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True)
+    parser = csv.reader(
+        measured(), delimiter=layout.separator, skipinitialspace=layout.is_padded, strict=True, quoting=quoting
+    )
     try:
         for cells in parser:
             yield number, cells

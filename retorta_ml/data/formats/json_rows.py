@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,34 @@ def open_json(file: TextFile, count_known: CountKnown) -> Table:
     read = _line_rows if first_line.startswith("{") and first_line.endswith("}") else _streamed_rows
     first_two = list(itertools.islice(read(file), 2))
     if len(first_two) == 1 and (wrapped := _unwrap(file.path, first_two[0][1], count_known)):
-        return Table(_keys(enumerate(wrapped)), lambda _: enumerate(wrapped, 1), f"{file.path}, row", file.encoding)
-    return Table(_keys(read(file)), lambda _: read(file), file.place, file.encoding)
+        return _table(lambda: enumerate(_flattened(wrapped), 1), f"{file.path}, row", file)
+    if first_two and _is_squad(first_two[0][1]):
+        return _table(lambda: enumerate(_flattened(row for _, row in read(file)), 1), f"{file.path}, question", file)
+    return _table(lambda: read(file), file.place, file)
+
+
+def _table(rows: Callable[[], Rows], place: str, file: TextFile) -> Table:
+    return Table(_keys(rows()), lambda _: rows(), place, file.encoding, has_lists=True)
+
+
+def _is_squad(row: Row) -> bool:
+    return _objects(row, "qas") is not None or any(map(_is_squad, _objects(row, "paragraphs") or ()))
+
+
+def _objects(row: Row, key: str) -> list[Row] | None:
+    value = row.get(key)
+    return value if isinstance(value, list) and all(isinstance(item, dict) for item in value) else None
+
+
+def _flattened(rows: Iterable[Row]) -> Iterator[Row]:
+    """SQuAD has articles of paragraphs, and those have questions: each is a row."""
+    for row in rows:
+        if not _is_squad(row):
+            yield row
+            continue
+        key = "qas" if _objects(row, "qas") is not None else "paragraphs"
+        shared = {name: value for name, value in row.items() if name != key}
+        yield from _flattened(shared | inner for inner in row[key])
 
 
 def _keys(rows: Rows) -> list[str]:
@@ -96,6 +122,8 @@ def _unwrap(path: Path, whole: Row, count_known: CountKnown) -> list[Row] | None
         for key, value in whole.items()
         if isinstance(value, list) and value and all(isinstance(item, dict) for item in value)
     ]
+    if _is_squad(whole):
+        return [whole]
     if lists and not count_known(list(whole)):
         if len(lists) > 1:
             raise RequestError(f"{path} holds several lists ({', '.join(lists)}): save each in its own file.")

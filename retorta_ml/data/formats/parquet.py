@@ -37,7 +37,7 @@ def open_parquet(path: Path) -> Table:
                     yield number, dict(zip(names, cells, strict=True))
                     number += 1
 
-    return Table(schema.names, rows, f"{path}, row")
+    return Table(schema.names, rows, f"{path}, row", has_lists=True, fills_gaps=True, media=_media(schema))
 
 
 @contextlib.contextmanager
@@ -54,6 +54,9 @@ def _values(column: Any, class_names: list[str] | None) -> list[Any]:
     if class_names and pyarrow.types.is_integer(column.type):
         by_number = dict(enumerate(class_names))  # the hub writes -1 for a label that is withheld
         return [by_number.get(number) for number in column.to_pylist()]
+    if class_names and pyarrow.types.is_list(column.type) and pyarrow.types.is_integer(column.type.value_type):
+        by_number = dict(enumerate(class_names))
+        return [numbers and [by_number.get(number) for number in numbers] for numbers in column.to_pylist()]
     if pyarrow.types.is_floating(column.type):
         # Arrow spells a float32 as 1.1, where Python would give 1.100000023841858.
         return [None if text == "nan" else text for text in column.cast(pyarrow.string()).to_pylist()]
@@ -62,8 +65,22 @@ def _values(column: Any, class_names: list[str] | None) -> list[Any]:
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
     """The hub stores classes as numbers, and their names in the file's metadata."""
+    return {name: kind["names"] for name, kind in _features(schema).items() if "names" in kind}
+
+
+def _media(schema: Any) -> dict[str, str]:
+    kinds = {name: str(kind.get("_type")).lower() for name, kind in _features(schema).items()}
+    packed = {field.name: "attachment" for field in schema if "bytes: binary" in str(field.type)}
+    return packed | {name: kind for name, kind in kinds.items() if kind in ("image", "audio", "video")}
+
+
+def _features(schema: Any) -> dict[str, dict[str, Any]]:
+    """What the hub says of each column, or of its items if it has lists."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return {name: kind["names"] for name, kind in features.items() if "names" in kind}
-    except (AttributeError, KeyError, TypeError, ValueError):
+        kinds = {
+            name: kind[0] if isinstance(kind, list) else kind.get("feature", kind) for name, kind in features.items()
+        }
+        return {name: kind for name, kind in kinds.items() if isinstance(kind, dict)}
+    except (AttributeError, LookupError, TypeError, ValueError):
         return {}

@@ -16,7 +16,7 @@ from openpyxl.utils.cell import coordinate_to_tuple
 
 from launcher.api import RequestError
 from retorta_ml.data.formats.excel_numbers import show_number
-from retorta_ml.data.formats.table import CountKnown, Rows, Table, count_filled, find_header, header_rank
+from retorta_ml.data.formats.table import CountKnown, Rounded, Rows, Table, count_filled, find_header, header_rank
 from retorta_ml.data.limits import HEADER_ROWS, MAX_WORKBOOK_SIZE, MB, check_expansion
 
 _MERGE = re.compile(rb'mergeCell ref="([A-Z]+\d+):([A-Z]+\d+)"')
@@ -122,6 +122,9 @@ def _text(cell: Any, place: str, number: int) -> str:
                 f"{place} {number}: cell {cell.coordinate} holds {value} in the format {cell.number_format}, "
                 "which is not read; save the sheet as CSV."
             )
+        if isinstance(value, float) and not value.is_integer():
+            shown = Rounded(shown)
+            shown.exact = show_number(value, "general") or shown
         return shown
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
