@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from launcher.api import RequestError, suggest
-from retorta_ml.data.examples import Example, Family
+from retorta_ml.data.examples import Example, Family, LabelKind, label_kind
 from retorta_ml.evaluation.faults import FAULTS
 from retorta_ml.evaluation.final_number import is_numeric_answer, number_match
 from retorta_ml.evaluation.overlap import exact_match, rouge_l, token_f1
@@ -22,8 +22,22 @@ OF_CLASSES = {
     "macro_precision": "Macro precision",
     "macro_recall": "Macro recall",
 }
-LABELS = OF_ANSWERS | OF_CLASSES | {name: f"{name.removesuffix('_share').capitalize()} answers" for name in FAULTS}
-"""Of every built-in figure. Each runs from 0 to 1, which one of the user's need not."""
+OF_LABELS: dict[LabelKind, dict[str, str]] = {
+    "class": OF_CLASSES,
+    "classes": {"label_f1": "Label F1", "accuracy": "Accuracy"},
+    "score": {"absolute_error": "Absolute error"},
+}
+_OF_FAULTS = {name: f"{name.removesuffix('_share').capitalize()} answers" for name in FAULTS}
+SHARES = OF_ANSWERS | OF_CLASSES | OF_LABELS["classes"] | _OF_FAULTS
+"""The figures that run from 0 to 1, which one of the user's need not."""
+LABELS = SHARES | OF_LABELS["score"]
+"""Of every built-in figure."""
+
+
+def _label_f1(prediction: str, reference: str) -> float:
+    chosen, right = (set(text.split(", ")) for text in (prediction, reference))
+    return 2 * len(chosen & right) / (len(chosen) + len(right))
+
 
 ROW_SCORES: dict[str, Score] = {
     "number_match": number_match,
@@ -31,6 +45,8 @@ ROW_SCORES: dict[str, Score] = {
     "token_f1": token_f1,
     "exact_match": exact_match,
     "accuracy": lambda prediction, reference: float(prediction == reference),
+    "label_f1": _label_f1,
+    "absolute_error": lambda prediction, reference: abs(float(prediction) - float(reference)),
 }
 """The figures that are means of these over the rows."""
 
@@ -64,15 +80,16 @@ def choose_figures(entries: Iterable[str], family: Family, examples: Sequence[Ex
     references = [found[0] for example in examples if (found := example.references())]
     if not references:
         return {}
-    metrics = parse_metrics(entries) or dict.fromkeys(_usual_figures(family, references))
+    usual = OF_LABELS[label_kind(examples)] if family == "classifier" else _usual_figures(references)
+    metrics = parse_metrics(entries) or dict.fromkeys(usual)
     figures: dict[str, Better] = {
-        name: own.better if own else "higher" for name, own in metrics.items() if name not in FAULTS
+        name: own.better if own else "higher" if name in SHARES else "lower"
+        for name, own in metrics.items()
+        if name not in FAULTS
     }
     return figures if family == "classifier" else figures | dict.fromkeys(FAULTS, "lower")
 
 
-def _usual_figures(family: Family, references: list[str]) -> list[str]:
-    if family == "classifier":
-        return list(OF_CLASSES)
+def _usual_figures(references: list[str]) -> list[str]:
     are_numbers = sum(map(is_numeric_answer, references)) >= _NUMERIC_SHARE * len(references)
     return [name for name in OF_ANSWERS if are_numbers or name != "number_match"]

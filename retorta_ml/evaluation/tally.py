@@ -85,7 +85,7 @@ class FullTally(Tally):
         return {name: self._with_interval(name, value, moments[name]) for name, value in self.values().items()}
 
     def _with_interval(self, name: str, value: float, moments: Moments) -> Figure:
-        if name in self._own and not 0 <= moments.least <= moments.most <= 1:
+        if name == "absolute_error" or (name in self._own and not 0 <= moments.least <= moments.most <= 1):
             return moments.unbounded()
         if isinstance(self.pool, Confusion) and name in self.pool.values():
             return self.pool.widen(name, moments.bounded(value))

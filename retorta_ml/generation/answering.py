@@ -2,15 +2,15 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import TypeVar
 
-import numpy as np
 import torch
 
 from launcher.api import Stopped, is_out_of_gpu_memory
 from retorta_ml.data.examples import Example
-from retorta_ml.data.tokenizing import Encoded, Encoder
+from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.generation.choosing import Decoding, Sampler, own_rules, rules_count_tokens
 from retorta_ml.generation.decoder import SDPA_WITHOUT_WAITS, Decoder, takes_padding
 from retorta_ml.models.loading import Model
@@ -169,9 +169,14 @@ class Answerer:
     @torch.no_grad()
     def _classify(self, batch: Sequence[Prompt]) -> list[Answer]:
         self.network.module.eval()
-        examples = [Encoded(np.array(prompt.tokens, np.int32), np.zeros(1, np.int32)) for prompt in batch]
-        probabilities = self.network.features(self.network.collate(examples)).float().softmax(-1).cpu()
-        labels, best = self.model.labels or [], probabilities.max(-1)
+        examples = [self.network.unlabelled(prompt.tokens) for prompt in batch]
+        logits, labels = self.network.features(self.network.collate(examples)).float().cpu(), self.model.labels or []
+        if self.network.label_kind == "score":
+            return [Answer(f"{score:.6g}", True, 1) for score in logits[:, 0].tolist()]
+        if self.network.label_kind == "classes":
+            chosen = (", ".join(sorted(itertools.compress(labels, row))) for row in (logits > 0).tolist())
+            return [Answer(t, True, 1, p) for t, p in zip(chosen, logits.abs().sigmoid().prod(1).tolist(), strict=True)]
+        best = logits.softmax(-1).max(-1)
         return [Answer(labels[i], True, 1, p) for i, p in zip(best.indices.tolist(), best.values.tolist(), strict=True)]
 
 

@@ -95,6 +95,8 @@ class Decoder:
             inputs = {"input_ids": self._sources} if self._encoded is None else {"encoder_outputs": (self._encoded,)}
             inputs["decoder_input_ids"] = self.tokens[:, unread]
         inputs |= {name: value for name, value in optional.items() if name in self._accepted}
+        if getattr(self._network.module.config.get_text_config(), "output_router_logits", False):
+            inputs["output_router_logits"] = False  # their loss would count the cached tokens, and fail
         with _flat_last_positions(self._network.module):
             outputs = self._network.module(**inputs, attention_mask=self._mask, use_cache=True)
         self._encoded = outputs.get("encoder_last_hidden_state")

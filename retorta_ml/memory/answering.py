@@ -24,7 +24,7 @@ class AnswerMemory:
         cache = 2 * shape.kv_heads * shape.head_size * self.value_bytes * (layers + 1) * (width + new_tokens)
         layer = 4 * (3 * shape.inner + 8 * shape.hidden)
         # A fused kernel needs only a mask. T5's bias, and any plain attention, have a score for each head.
-        scores = 4 * width * (3 * shape.heads if shape.is_t5 or not shape.is_known else 2)
+        scores = 4 * width * (3 * shape.heads if shape.is_t5 or not shape.is_usual else 2)
         logits = _LOGIT_BYTES * shape.vocabulary * (shape.family != "classifier")
         return prompts * (cache + (layer + scores) * width + logits)
 

@@ -17,6 +17,14 @@ _TEMPLATE_TOKENS, _TURN_TOKENS = 24, 5  # a chat template's system prompt, and i
 
 def estimate_lengths(examples: Sequence[Example], files: ModelFiles, max_length: int, *, is_whole: bool) -> Lengths:
     """Unless the sample `is_whole`, the longest is the most that `max_length` allows, as it is on the node."""
+    most, estimates = max_length * (2 if files.family == "seq2seq" else 1), estimate_tokens(examples, files)
+    counts = [min(whole, most) for whole, _ in estimates]
+    targets = sum(min(answer, count - 1) for (_, answer), count in zip(estimates, counts, strict=True))
+    return Lengths(max(counts) if is_whole else most, sum(counts) / len(counts), targets / sum(counts))
+
+
+def estimate_tokens(examples: Sequence[Example], files: ModelFiles) -> list[tuple[int, float]]:
+    """Of each example, and of its answers among them."""
     texts = ["\n".join(example.texts()) for example in examples]
     sizes = [len(text.encode()) for text in texts]
     by_size = sorted(range(len(texts)), key=lambda index: -sizes[index])
@@ -25,15 +33,12 @@ def estimate_lengths(examples: Sequence[Example], files: ModelFiles, max_length:
     rates = _tokens_per_byte(tuple(texts[index] for index in chosen), file, file.is_file() and file.stat().st_mtime_ns)
     known, usual = dict(zip(chosen, rates, strict=True)), sum(rates) / len(rates)
 
-    most = max_length * (2 if files.family == "seq2seq" else 1)
-    is_chat = files.family == "causal" and files.has_chat_template and examples[0].text is None
-    counts, targets = [], 0.0
+    has_template, estimates = files.family == "causal" and files.has_chat_template, []
     for index, example in enumerate(examples):
         rate = known.get(index, usual)
-        marks = _TEMPLATE_TOKENS + _TURN_TOKENS * len(example.texts()) if is_chat else 2
-        counts.append(min(math.ceil(sizes[index] * rate) + marks, most))
-        targets += min(_answer_bytes(example) * rate + 1, counts[-1] - 1)
-    return Lengths(max(counts) if is_whole else most, sum(counts) / len(counts), targets / sum(counts))
+        marks = _TEMPLATE_TOKENS + _TURN_TOKENS * len(example.texts()) if has_template and example.text is None else 2
+        estimates.append((math.ceil(sizes[index] * rate) + marks, _answer_bytes(example) * rate + 1))
+    return estimates
 
 
 def _answer_bytes(example: Example) -> int:

@@ -11,7 +11,7 @@ import torch
 from launcher.api import is_out_of_gpu_memory
 from retorta_ml.distributed.shards import own_part
 from retorta_ml.models.batch import Batch
-from retorta_ml.models.head import ChunkedLoss, label_loss
+from retorta_ml.models.head import LABEL_LOSSES, ChunkedLoss
 from retorta_ml.models.layers import layer_stacks
 from retorta_ml.models.network import Network
 
@@ -59,7 +59,8 @@ def rehearse(network: Network, tokens: int, longest: int) -> None:
 
 
 def _forward_and_backward(network: Network, batch: Batch) -> None:
-    loss = ChunkedLoss(network.head, network.features(batch), label_loss, lambda rows: (batch.targets[rows],))
+    of_logits = LABEL_LOSSES[network.label_kind]
+    loss = ChunkedLoss(network.head, network.features(batch), of_logits, lambda rows: (batch.targets[rows],))
     _, gradient = loss.differentiate(torch.ones((), device=network.device) / len(batch.targets))
     torch.autograd.backward(loss.features, gradient)
 
@@ -89,6 +90,7 @@ def _probing(network: Network) -> Iterator[None]:
             yield
         finally:
             model.train(was_training).zero_grad()
+            network.take_router_loss()
 
 
 def _saved_bytes(network: Network, length: int) -> int:

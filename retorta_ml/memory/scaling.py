@@ -30,7 +30,8 @@ def _step_seconds(work: Workload, method: Method, gpus: int) -> float:
     shape, lengths, trained = work.shape, work.lengths, trained_parameters(work, method)
     tokens = -(-work.batch_size // gpus) * lengths.mean
     heads = 0 if shape.family == "classifier" else lengths.target_share
-    own, frozen = (s.layer_parameters + heads * s.table if s else 0 for s in (shape, work.frozen and work.frozen.shape))
+    shapes = shape, work.frozen and work.frozen.shape
+    own, frozen = (each.layer_parameters - each.idle + heads * each.table if each else 0 for each in shapes)
     forward = 2 * tokens * (own + frozen) / _FLOPS_PER_S
     backward = (2 if method.lora_rank else 4) * tokens * own / _FLOPS_PER_S
     exchange = 2 * (gpus - 1) / gpus * 4 * trained / _LINK_BYTES_PER_S

@@ -38,12 +38,15 @@ def attend(
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """As transformers calls it: from (1, heads, tokens, size) to (1, tokens, heads, size)."""
-    if softcap is not None:
-        raise NotImplementedError("No kernel here caps its scores.")
+    if softcap is not None or s_aux is not None:
+        raise NotImplementedError("No kernel here caps its scores, or has sinks.")
     queries, keys = packing.spans_for(module)
+    if packing.seen_tokens is not None:  # under a causal mask, the queries are then the last of their keys
+        key, value = key.index_select(2, packing.seen_tokens), value.index_select(2, packing.seen_tokens)
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     bias = position_bias if position_bias is not None and position_bias.ndim == 4 else None
     if bias is not None and queries.grid:
@@ -105,6 +108,8 @@ def _attend_to_each(
             mask = None
             if bias is not None:
                 mask = create_position_bias_mask(bias[:, :, : q.shape[2], : k.shape[2]], None, is_causal, q, k)
+            elif is_causal and q.shape[2] < k.shape[2]:
+                mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
             output = scaled_dot_product_attention(
                 q, k, v, mask, dropout, is_causal and mask is None, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
             )

@@ -24,6 +24,20 @@ def label_loss(logits: Tensor, targets: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits, targets, reduction="sum")
 
 
+def _squared_error(outputs: Tensor, scores: Tensor) -> Tensor:
+    return (outputs - scores).square().sum()
+
+
+def _binary_loss(logits: Tensor, flags: Tensor) -> Tensor:
+    """The mean over the classes, as transformers takes it."""
+    return (
+        nn.functional.binary_cross_entropy_with_logits(logits, flags.to(logits.dtype), reduction="none").mean(1).sum()
+    )
+
+
+LABEL_LOSSES: dict[str, Loss] = {"class": label_loss, "classes": _binary_loss, "score": _squared_error}
+
+
 @dataclasses.dataclass(frozen=True)
 class Head:
     """With no `layer`, the features are already logits."""

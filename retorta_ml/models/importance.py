@@ -27,7 +27,7 @@ def few_examples(model: Model, examples: Sequence[Example], max_length: int) -> 
     encoder = Encoder(model.tokenizer, family, max_length, ["any"])
     for example in examples:
         # Only predictions are compared, so a text needs no true class.
-        (encoded,) = encoder.encode([Example(text=example.text, label="any") if family == "classifier" else example])
+        encoded = encoder.encode([Example(text=example.text, label="any") if family == "classifier" else example])[0]
         if not encoded.target_count:
             continue
         end = np.flatnonzero(encoded.targets != IGNORED)[:_TARGETS_OF_ONE][-1] + 1

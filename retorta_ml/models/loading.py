@@ -10,8 +10,11 @@ from typing import Any
 import torch
 import transformers
 
-from retorta_ml.models.layers import keep_layers
+from retorta_ml.data.examples import Family, LabelKind
+from retorta_ml.models.batch import PROBLEM_TYPES
+from retorta_ml.models.layers import keep_layers, other_senses
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.lora import Lora, add_lora
 from retorta_ml.models.network import Network
 from retorta_ml.models.precision import centre_logits
 from retorta_ml.models.quantization import prepare_quantized_layers, quantization_config
@@ -24,7 +27,6 @@ _CLASSES: dict[str, Any] = {
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "classifier": transformers.AutoModelForSequenceClassification,
 }
-_LORA_TASKS = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "classifier": "SEQ_CLS"}
 
 
 @dataclasses.dataclass
@@ -55,12 +57,21 @@ class LoadOptions:
     labels: list[str] | None
     quantize: str = "none"
     is_trained: bool = False
-    lora_rank: int = 0
+    lora: Lora | None = None
     dropout: float | None = None
     layers: list[list[int]] | None = None
     """If it is to be cut, those that each stack keeps."""
     merges: bool = True
     """Whether an adapter that an earlier run trained is merged. In 16 bits, that rounds some of it away."""
+    label_kind: LabelKind | None = None
+    """What a classifier is to be trained for."""
+
+
+def model_class(config: Any, family: Family) -> Any:
+    """Most models that also see are no causal ones to transformers, though they run on text alone."""
+    sees = family == "causal" and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if sees and is_known else _CLASSES[family]
 
 
 def load_weights(files: ModelFiles, device: str, options: LoadOptions) -> tuple[Any, Any]:
@@ -70,9 +81,12 @@ def load_weights(files: ModelFiles, device: str, options: LoadOptions) -> tuple[
         centre_logits(weights)
     if options.layers:
         keep_layers(weights, options.layers)
-    if options.lora_rank:
-        return weights, add_lora(weights, files, options.lora_rank)
-    return weights.requires_grad_(options.is_trained), None
+    if options.lora:
+        return weights, add_lora(weights, files.family, options.lora)
+    weights.requires_grad_(options.is_trained)
+    for name in other_senses(weights):
+        weights.get_submodule(name).requires_grad_(False)
+    return weights, None
 
 
 def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> Any:
@@ -83,6 +97,9 @@ def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> An
 
         base = _from_pretrained(files.base, device, options)
         adapted = peft.PeftModel.from_pretrained(base, files.folder, torch_device=device)
+        if (files.folder / "generation_config.json").is_file():
+            base.generation_config = transformers.GenerationConfig.from_pretrained(files.folder)
+        _merge_rows(base)
         # Merging into quantized weights would round the adapter away.
         merges = options.merges and not getattr(base, "is_quantized", False)
         return adapted.merge_and_unload() if merges else adapted.get_base_model()
@@ -91,17 +108,20 @@ def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> An
     config = transformers.AutoConfig.from_pretrained(files.folder, trust_remote_code=trust_remote_code)
     if labels:
         config.id2label, config.label2id = dict(enumerate(labels)), {name: i for i, name in enumerate(labels)}
-    for key, value in vars(config).copy().items():
-        if dropout is not None and ("dropout" in key or key.endswith("drop")) and type(value) is float:
-            setattr(config, key, dropout)
-    dtype = torch.float32 if options.is_trained and not options.lora_rank else options.dtype
+    if options.label_kind:
+        config.problem_type = PROBLEM_TYPES[options.label_kind]
+    for own in (config, config.get_text_config()) if dropout is not None else ():
+        for key, value in vars(own).copy().items():
+            if ("dropout" in key or key.endswith("drop")) and type(value) is float:
+                setattr(own, key, dropout)
+    dtype = torch.float32 if options.is_trained and not options.lora else options.dtype
     quantizing = (
         {}
         if files.is_quantized
         else {"quantization_config": quantization_config(options.quantize, dtype, files.family)}
     )
     with _without_adapter(files.folder) as folder:
-        weights = _CLASSES[files.family].from_pretrained(
+        weights = model_class(config, files.family).from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -115,6 +135,15 @@ def _from_pretrained(files: ModelFiles, device: str, options: LoadOptions) -> An
     return weights
 
 
+def _merge_rows(model: Any) -> None:
+    """An adapter's rows only replace those of the tables, so this rounds nothing that was not rounded in training."""
+    from peft.utils.other import TrainableTokensWrapper
+
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, TrainableTokensWrapper):
+            model.set_submodule(name, layer.unload_and_optionally_merge_module(True, False, None))
+
+
 @contextmanager
 def _without_adapter(folder: Path) -> Iterator[Path]:
     """For a base that is saved beside its adapter, which transformers would otherwise load with it."""
@@ -126,24 +155,3 @@ def _without_adapter(folder: Path) -> Iterator[Path]:
             if not file.name.startswith("adapter_"):
                 Path(links, file.name).symlink_to(file)
         yield Path(links)
-
-
-def add_lora(weights: Any, files: ModelFiles, rank: int) -> Any:
-    import peft
-
-    is_transposed = any(isinstance(module, transformers.pytorch_utils.Conv1D) for module in weights.modules())
-    config = peft.LoraConfig(
-        task_type=_LORA_TASKS[files.family],
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules="all-linear",
-        fan_in_fan_out=is_transposed,
-    )
-    adapter = peft.get_peft_model(weights, config)
-    for parameter in weights.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    for layer in weights.modules():
-        if hasattr(layer, "cast_input_dtype_enabled"):  # to the adapter's fp32, which autocast would only cast back
-            layer.cast_input_dtype_enabled = False
-    return adapter

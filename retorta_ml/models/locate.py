@@ -9,9 +9,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from launcher.api import MissingInput, RequestError
+from launcher.api import MissingInput, RequestError, detect_encoding
 from retorta_ml.data.digests import sampled_digest
-from retorta_ml.data.examples import Family
+from retorta_ml.data.examples import Family, LabelKind
 
 _CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".spm", ".jinja", ".py")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py", "*.tiktoken"]
@@ -29,10 +29,19 @@ class ModelFiles:
     """The hub's commit; None for a folder."""
     base: "ModelFiles | None" = None
     """What a LoRA result was trained on."""
+    template_file: Path | None = dataclasses.field(default=None, kw_only=True)
+    """It replaces the model's own chat template."""
+    languages: dict[str, str] = dataclasses.field(default_factory=dict, kw_only=True, hash=False)
+    """The tokenizer's `src_lang` and `tgt_lang`, where they replace its own."""
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         return self.base.config if self.base else _read_json(self.folder / "config.json")
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """Of a model that also sees or hears, that of its text side."""
+        return self.config | (self.config.get("text_config") or {})
 
     @property
     def pin(self) -> str:
@@ -66,16 +75,22 @@ class ModelFiles:
         return [str(names[str(index)]) for index in range(len(names))]
 
     @property
+    def label_kind(self) -> LabelKind:
+        if self.config.get("problem_type") == "multi_label_classification":
+            return "classes"
+        return "score" if len(self.labels or ()) == 1 else "class"
+
+    @property
     def max_positions(self) -> int | None:
         if self.config.get("relative_attention_num_buckets"):
             return None
-        positions = self.config.get("max_position_embeddings") or self.config.get("n_positions")
+        positions = self.text_config.get("max_position_embeddings") or self.config.get("n_positions")
         return positions and positions - 2 * ("roberta" in self.config.get("model_type", ""))
 
     @property
     def layers(self) -> int | None:
         keys = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers")
-        return next((self.config[key] for key in keys if self.config.get(key)), None)
+        return next(filter(None, map(self.text_config.get, keys)), None)
 
     @property
     def overflows_fp16(self) -> bool:
@@ -91,10 +106,18 @@ class ModelFiles:
         return not (models and (models / self.config.get("model_type", "?").replace("-", "_")).is_dir())
 
     @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        file = self.template_file or find_template(self.tokenizer_folder)
+        return read_template(file) if file else None
+
+    @property
     def has_chat_template(self) -> bool:
-        settings = self.tokenizer_folder / "tokenizer_config.json"
-        is_inline = settings.is_file() and bool(_read_json(settings).get("chat_template"))
-        return is_inline or settings.with_name("chat_template.jinja").is_file()
+        return bool(self.chat_template)
+
+    @property
+    def tokenizer_config(self) -> dict[str, Any]:
+        file = self.tokenizer_folder / "tokenizer_config.json"
+        return _read_json(file) if file.is_file() else {}
 
     @property
     def tokenizer_folder(self) -> Path:
@@ -124,7 +147,37 @@ class ModelFiles:
 
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")  # which Marian's never calls
-            return AutoTokenizer.from_pretrained(self.tokenizer_folder, trust_remote_code=trust_remote_code)
+            options = {"trust_remote_code": trust_remote_code, **self.languages}
+            tokenizer = AutoTokenizer.from_pretrained(self.tokenizer_folder, **options)
+        if self.template_file or not tokenizer.chat_template:  # a vision model may keep it with its processor
+            tokenizer.chat_template = self.chat_template
+        return tokenizer
+
+
+def find_template(folder: Path) -> Path | None:
+    files = (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
+    return next((file for file in files if file.is_file() and read_template(file)), None)
+
+
+def read_template(file: Path) -> str | dict[str, str] | None:
+    """A file of JSON may have several, by name."""
+    if file.suffix != ".json":
+        return file.read_text(encoding=detect_encoding(file.read_bytes())).removeprefix("\ufeff")
+    found = _read_json(file).get("chat_template")
+    return {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
+
+
+def locate_template(name: str) -> Path:
+    """The file with the template that `data.chat_template` names."""
+    key, path = "data.chat_template", Path(name)
+    if not path.is_absolute() and (path.suffix in (".jinja", ".j2", ".json", ".txt") or "/" not in name):
+        raise MissingInput(f"{key}={name} does not exist: name a file, a model's folder, or a model as OWNER/NAME.")
+    file = (
+        path if path.is_file() else find_template(path if path.is_dir() else locate(name, key, download=False).folder)
+    )
+    if not file or "messages" not in str(read_template(file)):
+        raise RequestError(f"{key}={name} has no chat template: name an instruct model, or a file of Jinja.")
+    return file
 
 
 def locate(name: str, key: str, *, download: bool = True, pin: str | None = None) -> ModelFiles:

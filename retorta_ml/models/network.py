@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from retorta_ml.data.examples import Family
-from retorta_ml.data.tokenizing import Encoded
+from retorta_ml.data.tokenizing import IGNORED, Encoded
 from retorta_ml.distributed.shards import editing, is_sharded
 from retorta_ml.models.attention import PACKED_ATTENTION, has_flash_attention
-from retorta_ml.models.batch import Batch, PackingStyle, collate
+from retorta_ml.models.batch import Batch, PackingStyle, collate, label_kind_of, router_weight
 from retorta_ml.models.head import Head, find_head
-from retorta_ml.models.layers import fuse_activations, layer_stacks
+from retorta_ml.models.layers import fuse_activations, layer_stacks, text_side
 from retorta_ml.models.linear import multiply_into_fp32
 from retorta_ml.models.lookup import add_gradients_in_place
 from retorta_ml.models.packing import add_packing_hooks
@@ -33,7 +34,10 @@ class Network(Trainable):
         self.with_tables: Callable[[Callable[[], Tensor]], Tensor] = lambda run_pass: run_pass()
         """Runs each pass. Sharded embeddings are fetched for it, and stay until its backward pass ends."""
         self._layers = [layer for stack in layer_stacks(model) for layer in stack]
-        self._own_attention = model.config._attn_implementation
+        self._own_attention = text_side(model).config._attn_implementation
+        self.label_kind = label_kind_of(model.config) if family == "classifier" else "class"
+        self.router_weight = router_weight(model)
+        self._router_loss: Tensor | None = None
         fuse_activations(model)
         for module in model.modules():  # this looks at the input's values, and so would wait for the GPU
             if hasattr(module, "warn_if_padding_and_no_attention_mask"):
@@ -54,6 +58,10 @@ class Network(Trainable):
 
     def buffers(self) -> dict[str, Tensor]:
         return {}
+
+    def take_router_loss(self) -> Tensor | None:
+        loss, self._router_loss = self._router_loss, None
+        return loss
 
     def tables(self) -> list[torch.nn.Parameter]:
         """Input embeddings, and the output layer's weight and bias unless they are tied or absent."""
@@ -94,6 +102,26 @@ class Network(Trainable):
 
     def collate(self, examples: Sequence[Encoded]) -> Batch:
         return collate(examples, self.module, self.family, self._style if self.packs else None)
+
+    def collate_pairs(self, examples: Sequence[Encoded]) -> Batch:
+        """Of examples in twos. The prompt that the two have in common is read once."""
+        shared = [count for pair in zip(examples[::2], examples[1::2], strict=True) for count in (0, _common(*pair))]
+        return collate(examples, self.module, self.family, self._style, shared)
+
+    @torch.no_grad()
+    def can_share_prompts(self) -> bool:
+        """Whether `collate_pairs` gives what `collate` does."""
+        if self.family != "causal" or not self.packs:
+            return False
+        pair = [self.example(12, seed) for seed in (0, 1)]
+        for example in pair:
+            example.inputs[:7], example.targets = pair[0].inputs[:7], np.where(np.arange(12) < 7, IGNORED, 0)
+        apart, together = (self.features(way(pair)).double() for way in (self.collate, self.collate_pairs))
+        self.reshard_tables()
+        return self._is_close(together, apart)
+
+    def _is_close(self, found: Tensor, expected: Tensor) -> bool:
+        return bool((found - expected).norm() <= (0.05 if self.dtype.itemsize == 2 else 1e-4) * expected.norm())
 
     def features(self, batch: Batch) -> Tensor:
         """What `head` turns into logits."""
@@ -145,7 +173,12 @@ class Network(Trainable):
     def example(self, length: int, seed: int) -> Encoded:
         """Random tokens, all of them targets, for probes."""
         tokens = np.random.default_rng(seed).integers(self.rows // 2, self.rows, length + 1, dtype=np.int32)
-        return Encoded(tokens[:-1], np.zeros(1, np.int32) if self.family == "classifier" else tokens[1:])
+        return self.unlabelled(tokens[:-1]) if self.family == "classifier" else Encoded(tokens[:-1], tokens[1:])
+
+    def unlabelled(self, tokens: Sequence[int] | NDArray[np.int32]) -> Encoded:
+        """For a classifier, with a label that means nothing."""
+        width = self.logits_width if self.label_kind == "classes" else 1
+        return Encoded(np.array(tokens, np.int32), np.zeros(width, np.int32))
 
     @contextmanager
     def unpacked(self, *, sdpa: str = "sdpa") -> Iterator[None]:
@@ -161,7 +194,10 @@ class Network(Trainable):
 
     def _call(self, batch: Batch) -> Tensor:
         with self.autocast():
-            logits: Tensor = self.module(**batch.arguments).logits
+            outputs = self.module(**batch.arguments)
+        if self.router_weight and self.module.training and isinstance(outputs.get("aux_loss"), Tensor):
+            self._router_loss = self.router_weight * outputs.aux_loss
+        logits: Tensor = outputs.logits
         return logits
 
     def _set_packing(self, packs: bool) -> None:
@@ -169,8 +205,8 @@ class Network(Trainable):
         self._set_attention(PACKED_ATTENTION if packs else self._own_attention)
 
     def _set_attention(self, name: str) -> None:
-        if name != self.module.config._attn_implementation:
-            for module in self.module.modules():  # T5's two stacks each have a copy of the config
+        if name != (text := text_side(self.module)).config._attn_implementation:
+            for module in text.modules():  # T5's two stacks each have a copy of the config
                 if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
                     config._attn_implementation = name  # type: ignore[union-attr]
 
@@ -184,11 +220,16 @@ class Network(Trainable):
             first, second = (
                 self.features(self.collate([self.example(7, seed), last]))[-len(alone) :].double() for seed in (1, 2)
             )
-            tolerance = 0.05 if self.dtype.itemsize == 2 else 1e-4
-            is_sound = (first - alone).norm() <= tolerance * alone.norm() and torch.equal(first, second)
+            is_sound = self._is_close(first, alone) and torch.equal(first, second)
         except Exception:  # each model that cannot take a packed row fails in its own way
             is_sound = False
         self._set_packing(bool(is_sound))
+
+
+def _common(first: Encoded, second: Encoded) -> int:
+    """The tokens at the beginning of the second that the first has too, and that predict nothing."""
+    count = int(np.argmax(second.targets != IGNORED))
+    return count if np.array_equal(first.inputs[:count], second.inputs[:count]) else 0
 
 
 def _has_window_below(config: Any, max_length: int) -> bool:

@@ -53,17 +53,33 @@ class Packing:
     """What the decoder of an encoder-decoder reads."""
     flash_dtype: torch.dtype | None
     """None where FlashAttention cannot run."""
+    seen: Spans | None = None
+    """Where an example shares its beginning with the one before: all that each one attends to."""
+    seen_tokens: Tensor | None = None
+    """Which tokens of the row those are."""
 
     def spans_for(self, attention: nn.Module) -> tuple[Spans, Spans]:
         """Of the queries and of the keys."""
         if self.answers is None or not attention.is_decoder:
-            return self.inputs, self.inputs
+            return self.inputs, self.seen or self.inputs
         return self.answers, self.answers if attention.is_causal else self.inputs
 
 
 def make_spans(lengths: list[int], send: Send, *, with_grid: bool) -> Spans:
     edges = np.cumsum([0, *lengths], dtype=np.int32)
     return Spans(lengths, send(edges), max(*lengths, 2), _make_grid(lengths, send) if with_grid else None)
+
+
+def share_beginnings(packing: Packing, shared: list[int], send: Send) -> Packing:
+    """The row lacks the first `shared` tokens of each example, which are those of the example before it."""
+    lengths = packing.inputs.lengths
+    starts = np.cumsum([0, *lengths])
+    seen = [
+        np.r_[starts[index - 1] : starts[index - 1] + count, starts[index] : starts[index + 1]]
+        for index, count in enumerate(shared)
+    ]
+    spans = make_spans(list(map(len, seen)), send, with_grid=False)
+    return dataclasses.replace(packing, seen=spans, seen_tokens=send(np.concatenate(seen)))
 
 
 def _make_grid(lengths: list[int], send: Send) -> Grid:

@@ -51,6 +51,10 @@ class Trainable:
         tables = (module.weight for module in self.module.modules() if isinstance(module, nn.Embedding))
         return [*tables, *(self.new_rows.parameters.values() if self.new_rows else ())]  # type: ignore[list-item]
 
+    def take_router_loss(self) -> Tensor | None:
+        """Of the last pass in training: a mean that is to be added to the task's."""
+        return None
+
     def tables(self) -> list[nn.Parameter]:
         """The weights whose gradients are added to in place, outside autograd."""
         return []
