@@ -11,6 +11,7 @@ import os
 import resource
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -38,11 +39,12 @@ class Work:
     batch_size: int
     steps: int
     lora_rank: int = 0
+    has_pairs: bool = False
 
     @property
     def words(self) -> list[str]:
         """The same work, as a user asks it of Retorta. With `alpha=1` and `temperature=1` the loss is TRL's."""
-        job = ["job=finetune", f"job.model={self.model}"]
+        job = ["job=dpo" if self.has_pairs else "job=finetune", f"job.model={self.model}"]
         if self.teacher:
             job = ["job=distill", f"job.teacher={self.teacher}", f"job.student={self.model}"]
             job += ["job.alpha=1", "job.temperature=1", "job.tune_teacher=never"]
@@ -66,6 +68,17 @@ class Turns:
         os.dup2(2, 1)
         self._started: float | None = None
         self._profile = contextlib.ExitStack()
+        self._preparing = 0.0
+
+    def preparing(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For work that is done once for all steps, such as the reference model's."""
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started, result = self._clock(), function(*args, **kwargs)
+            self._preparing += self._clock() - started
+            return result
+
+        return timed
 
     def wait(self) -> None:
         if self._started is None:
@@ -86,6 +99,7 @@ class Turns:
         seconds = self._clock() - self._started
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         peak = torch.cuda.max_memory_allocated() if self._on_gpu else resident
+        counted["preparing"] = self._preparing
         print(json.dumps({"seconds": seconds, "loss": loss, "peak": peak} | counted), file=self._answers, flush=True)
 
     def _count(self) -> dict[str, Any]:
@@ -102,8 +116,10 @@ class Turns:
 
 def run_retorta(work: Work, turns: Turns, settings: list[str]) -> None:
     """The real job, paused between its steps."""
+    from retorta_ml.training import reference_scores
     from retorta_ml.training.meter import Meter
 
+    reference_scores._write_shard = turns.preparing(reference_scores._write_shard)
     start_step, end_step = Meter.start_step, Meter.end_step
 
     def start_in_turn(meter: Meter) -> None:

@@ -18,6 +18,7 @@ from retorta_ml.data.tokenizing import Encoded
 from retorta_ml.memory.estimate import Method, Workload
 from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.models import head, loading
+from retorta_ml.models.lora import Lora, add_lora
 from retorta_ml.models.network import Network
 from retorta_ml.tasks.distillation import Distillation
 from retorta_ml.tasks.supervised import Supervised
@@ -60,7 +61,7 @@ def _model(config, family, method):
     elif method.lora_rank:
         # Module.to cannot swap fake tensors. The adapters are made in fp32, which is where they end anyway.
         with mock.patch.object(torch.nn.Module, "_apply", lambda module, *_: module):
-            loading.add_lora(model, mock.Mock(family=family), method.lora_rank)
+            add_lora(model, family, Lora(method.lora_rank))
     # These two trials compare values, which fake tensors lack. Every traced architecture passes them.
     with mock.patch.object(Network, "_find_head"), mock.patch.object(Network, "_try_packing"):
         network = Network(model, family, dtype, max_length=4)

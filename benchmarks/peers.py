@@ -4,6 +4,7 @@ Their options:
     packed    no padding, with FlashAttention: what `padding_free` and the flash-attn package give
     liger     Liger's kernels in the layers, a teacher's too
     compile   `torch_compile`
+    once      DPOTrainer computes the reference's log-probabilities before training, and keeps no second model
     fused     DistillationTrainer, whose loss is fused, in place of GKDTrainer
 """
 
@@ -19,6 +20,13 @@ import trl
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.contenders import LEARNING_RATE, Turns, Work
+
+
+class OnGivenPairs(trl.DPOTrainer):
+    """Its rows already have `prompt_ids`, `chosen_ids` and `rejected_ids`."""
+
+    def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        return dataset
 
 
 def run_peer(work: Work, turns: Turns, settings: list[str]) -> None:
@@ -70,6 +78,13 @@ def run_peer(work: Work, turns: Turns, settings: list[str]) -> None:
         transformers.Seq2SeqTrainer(model, arguments, data_collator=collator, **given).train()
         return
     model = load(transformers.AutoModelForCausalLM, work.model, is_frozen=bool(work.lora_rank), config=config)
+    if work.has_pairs:
+        reference = None if "once" in settings else load(transformers.AutoModelForCausalLM, work.model, is_frozen=True)
+        OnGivenPairs._precompute_ref_logps = turns.preparing(OnGivenPairs._precompute_ref_logps)
+        OnGivenPairs(
+            model, reference, trl.DPOConfig(precompute_ref_log_probs=not reference, **options), **given
+        ).train()
+        return
     if work.teacher:
         teacher = load(transformers.AutoModelForCausalLM, work.teacher, is_frozen=True)
         if "liger" in settings:

@@ -7,6 +7,7 @@ The contenders take their steps in turn, so that a busy moment slows them alike.
 
 import argparse
 import dataclasses
+import itertools
 import json
 import subprocess
 import sys
@@ -20,9 +21,11 @@ import torch
 
 from benchmarks.contenders import Work
 from launcher.api import Data
+from retorta_ml.data.preferences import sides_of
 from retorta_ml.data.reading import open_reader
 from retorta_ml.data.tokenizing import IGNORED, Encoded, Encoder
 from retorta_ml.models.locate import ModelFiles, locate
+from retorta_ml.tasks.on_policy import prompt_of
 from retorta_ml.training.schedule import indices_of_step
 
 CASES = {
@@ -30,6 +33,8 @@ CASES = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
     "t5": ("google-t5/t5-small", None),
     "distill": ("distilbert/distilgpt2", "openai-community/gpt2"),
+    "dpo-distilgpt2": ("distilbert/distilgpt2", None),
+    "dpo-smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", None),
 }
 BATCH_SIZE, WARM_UP_STEPS = 8, 2
 
@@ -44,17 +49,27 @@ def main() -> None:
     args = parser.parse_args()
     steps, lines = args.steps + WARM_UP_STEPS, args.data.read_text(encoding="utf-8").splitlines()
     for case in args.only:
+        rows = _as_pairs(lines) if (has_pairs := case.startswith("dpo")) else lines
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "train.jsonl").write_text("\n".join(lines[: steps * BATCH_SIZE]), encoding="utf-8")
-            Path(folder, "valid.jsonl").write_text(lines[-1], encoding="utf-8")
+            Path(folder, "train.jsonl").write_text("\n".join(rows[: steps * BATCH_SIZE]), encoding="utf-8")
+            Path(folder, "valid.jsonl").write_text(rows[-1], encoding="utf-8")
             work = Work(*CASES[case], f"{folder}/train.jsonl", folder, "cpu", args.threads, BATCH_SIZE, steps)
-            compare(case, work, args.peer_micro_batches)
+            compare(case, dataclasses.replace(work, has_pairs=has_pairs), args.peer_micro_batches)
+
+
+def _as_pairs(lines: list[str]) -> list[str]:
+    """The rejected answer is that of the next question."""
+    pairs = itertools.pairwise(map(json.loads, lines))
+    return [json.dumps({"prompt": a["question"], "chosen": a["answer"], "rejected": b["answer"]}) for a, b in pairs]
 
 
 def compare(case: str, work: Work, micro_batches: list[int]) -> None:
     files = locate(work.model, "model")
-    examples = write_tokens(work, files)[WARM_UP_STEPS * work.batch_size :]
+    every = write_pairs(work, files) if work.has_pairs else write_tokens(work, files)
+    examples = every[WARM_UP_STEPS * len(every) // work.steps :]
     sides = {f"peer, micro-batch {size}": ["peer", str(size)] for size in micro_batches} | {"retorta": ["retorta"]}
+    if work.has_pairs:
+        sides = {f"peer, once, micro-batch {size}": ["peer", str(size), "once"] for size in micro_batches} | sides
     if work.teacher:  # the cache is filled, before the first step, for a run of more than one epoch
         sides["retorta, cached teacher"] = ["retorta", "train.epochs=2"]
 
@@ -69,20 +84,21 @@ def compare(case: str, work: Work, micro_batches: list[int]) -> None:
         steps.close()
 
     tokens = sum(example.size(files.family) for example in examples)
+    share = tokens / sum(example.size(files.family) for example in every)
     seconds = {
-        name: sum(step["seconds"] for step in result[WARM_UP_STEPS:])
+        name: sum(step["seconds"] for step in result[WARM_UP_STEPS:]) + share * result[0]["preparing"]
         for name, result in zip(sides, results, strict=True)
     }
     best_peer = min((spent for name, spent in seconds.items() if name.startswith("peer")), default=float("nan"))
     peak = sorted(peaks)[len(peaks) // 2]
     print(f"\n{case}: {tokens:,} tokens in {work.steps - WARM_UP_STEPS} steps; matmul peak {peak / 1e9:,.0f} GFLOP/s")
-    print(f"{'':26}{'tokens/s':>9}{'ratio':>7}{'of peak':>9}{'peak MiB':>10}  first and last loss")
+    print(f"{'':30}{'tokens/s':>9}{'ratio':>7}{'of peak':>9}{'peak MiB':>10}  first and last loss")
     for name, result in zip(sides, results, strict=True):
-        flops = needed_flops(files, examples, passes=3)
+        flops = needed_flops(files, examples, passes=3 + work.has_pairs)
         if work.teacher:
             flops += needed_flops(locate(work.teacher, "teacher"), examples, passes=1, head_only="cached" in name)
         print(
-            f"{name:26}{tokens / seconds[name]:9,.1f}{best_peer / seconds[name]:7.2f}"
+            f"{name:30}{tokens / seconds[name]:9,.1f}{best_peer / seconds[name]:7.2f}"
             f"{flops / seconds[name] / peak:9.0%}{result[-1]['peak'] / 2**20:10,.0f}"
             f"  {result[0]['loss']:.4f}  {result[-1]['loss']:.4f}",
             flush=True,
@@ -123,6 +139,20 @@ def write_tokens(work: Work, files: ModelFiles) -> list[Encoded]:
         rows.append(causal if files.family == "causal" else {"input_ids": inputs, "labels": targets})
     Path(work.folder, "tokens.json").write_text(json.dumps(rows))
     return examples
+
+
+def write_pairs(work: Work, files: ModelFiles) -> list[Encoded]:
+    """As `write_tokens`, with each chosen answer followed by its rejected one."""
+    encoder = Encoder(files.load_tokenizer(trust_remote_code=False), files.family, Data().max_length)
+    encoded = [encoder.encode(sides_of(example)) for example in open_reader(work.data, Data(), "data.train")]
+    steps = (indices_of_step(step, len(encoded), work.batch_size, seed=0) for step in range(1, work.steps + 1))
+    pairs = [encoded[index] for indices in steps for index in indices]
+    rows = [
+        {"prompt_ids": prompt_of(chosen, "causal"), "chosen_ids": chosen.answer(), "rejected_ids": rejected.answer()}
+        for chosen, rejected in pairs
+    ]
+    Path(work.folder, "tokens.json").write_text(json.dumps(rows))
+    return [answer for pair in pairs for answer in pair]
 
 
 def needed_flops(files: ModelFiles, examples: list[Encoded], passes: int, head_only: bool = False) -> float:

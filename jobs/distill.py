@@ -57,8 +57,8 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
     return ml.plan_distillation(preflight, places, "student", preflight.settings.teaching())
 
 
-def preview(config: Config, settings: Settings, as_json: bool) -> None:
-    ml.show_data(config, settings, settings.teaching().student_key("student"), as_json=as_json)
+def preview(config: Config, settings: Settings, as_json: bool, tokens: bool = False) -> None:
+    ml.show_data(config, settings, settings.teaching().student_key("student"), as_json=as_json, tokens=tokens)
 
 
 def run(job: Job) -> None:

@@ -24,8 +24,8 @@ def plan(preflight: Preflight, places: list[Place]) -> list[Estimate]:
     return ml.plan_inference(preflight, places, _source(preflight.config))
 
 
-def preview(config: Config, settings: Settings, as_json: bool) -> None:
-    ml.show_data(config, settings, "model", as_json=as_json)
+def preview(config: Config, settings: Settings, as_json: bool, tokens: bool = False) -> None:
+    ml.show_data(config, settings, "model", as_json=as_json, tokens=tokens)
 
 
 def run(job: Job) -> None:

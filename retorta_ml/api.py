@@ -23,11 +23,13 @@ _NAMES_BY_MODULE = {
     "stages.lm_eval": ["check_lm_eval", "run_lm_eval"],
     "stages.models": ["load_for_inference", "load_model", "save_model"],
     "stages.planning": ["plan_training"],
+    "stages.preferences": ["check_preferences"],
     "stages.preview": ["show_data"],
     "stages.program.command": ["check_program"],
     "stages.program.process": ["run_program"],
     "stages.training": ["refit_vocabulary", "train"],
     "tasks.distillation": ["Distillation"],
+    "tasks.preference": ["Preference"],
     "tasks.supervised": ["Supervised"],
     "tasks.task": ["Task"],
 }
@@ -68,11 +70,13 @@ if TYPE_CHECKING:
         save_model as save_model,
     )
     from retorta_ml.stages.planning import plan_training as plan_training
+    from retorta_ml.stages.preferences import check_preferences as check_preferences
     from retorta_ml.stages.preview import show_data as show_data
     from retorta_ml.stages.program.command import check_program as check_program
     from retorta_ml.stages.program.process import run_program as run_program
     from retorta_ml.stages.training import refit_vocabulary as refit_vocabulary, train as train
     from retorta_ml.tasks.distillation import Distillation as Distillation
+    from retorta_ml.tasks.preference import Preference as Preference
     from retorta_ml.tasks.supervised import Supervised as Supervised
     from retorta_ml.tasks.task import Task as Task
 else:

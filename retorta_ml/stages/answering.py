@@ -11,6 +11,7 @@ import torch
 
 from launcher.api import Config, Job
 from retorta_ml.data.examples import Example
+from retorta_ml.data.token_ids import count_tokens
 from retorta_ml.distributed import ranks
 from retorta_ml.generation.answering import Answerer, Fits
 from retorta_ml.generation.choosing import Decoding
@@ -34,7 +35,7 @@ def room_for_references(config: Config, model: Model, examples: Iterable[Example
     if config.generate.max_new_tokens or model.network.family == "classifier":
         return config.generate.max_new_tokens or 1
     longest = heapq.nlargest(_MEASURED_REFERENCES, (text for e in examples for text in e.references()), key=len)
-    tokens = max((len(model.tokenizer.backend_tokenizer.encode(text)) for text in longest), default=0)
+    tokens = max((count_tokens(model.tokenizer, text) for text in longest), default=0)
     return max(min(math.ceil(_OVER_LONGEST * tokens), config.data.max_length), _FEWEST_NEW_TOKENS)
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Collection
 
 from launcher.api import Config, Preflight, RequestError, Train, suggest
-from retorta_ml.data.examples import SHAPES, Example, Family
+from retorta_ml.data.examples import SHAPES, Example, Family, label_kind
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.memory.estimate import Method
+from retorta_ml.models.languages import check_languages
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.stages.architecture_checks import check_architecture, check_cutting, check_lora
 from retorta_ml.stages.class_weights import check_class_weights
 from retorta_ml.stages.inputs import (
     PACKAGES,
@@ -15,8 +17,10 @@ from retorta_ml.stages.inputs import (
     pin_model,
     sample_source,
 )
+from retorta_ml.stages.label_kinds import settle_label_kind
 from retorta_ml.stages.metric_checks import answer_figures, check_metrics
 from retorta_ml.stages.program.command import pin_data_files
+from retorta_ml.stages.token_checks import check_tokens, note_lost_tokens
 from retorta_ml.tasks import figures_of
 
 _NEEDS = {
@@ -37,9 +41,10 @@ def check_training(preflight: Preflight, key: str | None = None, *, figures: Col
         pin_data_files(preflight)
         return check_plain_settings(preflight.config.train)
     check_settings(preflight)
+    settle_label_kind(preflight, key, "data.train")
     data = check_data(preflight)
     check_class_weights(preflight, data)
-    check_trainable(preflight.config, files := check_model(preflight, key, data))
+    check_trainable(preflight, files := check_model(preflight, key, data))
     if not data.is_guess:
         check_figures(preflight, files.family, data, figures)
     return None
@@ -74,7 +79,10 @@ def check_best_by(config: Config, figures: Collection[str]) -> None:
 def check_figures(preflight: Preflight, family: Family, data: DataSample, own: Collection[str]) -> None:
     config = preflight.config
     check_metrics(preflight, family, data.examples)
-    of_task, of_answers = [*figures_of(family), *own], answer_figures(config, family, data.examples)
+    of_task, of_answers = (
+        [*figures_of(family, label_kind(data.examples)), *own],
+        answer_figures(config, family, data.examples),
+    )
     check_best_by(config, [*of_answers, *of_task])
     if config.train.best_by and config.train.followed_figure not in of_task and config.eval.examples == 0:
         raise RequestError(f"train.best_by={config.train.best_by} needs answers: drop it, or eval.examples=0.")
@@ -128,6 +136,7 @@ def check_ranks(config: Config) -> None:
 def check_plain_settings(train: Train) -> None:
     asked = {"lora_rank": train.lora_rank, "dropout": train.dropout is not None, "parallel": train.parallel == "fsdp"}
     more = {"gradient_checkpointing": train.gradient_checkpointing, "class_weights": train.class_weights}
+    more |= {name: getattr(train, name) for name in ("lora_alpha", "lora_dropout", "lora_targets")}
     for name, is_asked in (asked | more).items():
         if is_asked:
             raise RequestError(
@@ -144,11 +153,16 @@ def check_model(preflight: Preflight, key: str, data: DataSample, *, is_teacher:
             f"{label} reads {files.max_positions} tokens at most: set data.max_length={files.max_positions}."
         )
     check_precision(config, files, label)
+    check_architecture(preflight, files, label)
+    check_languages(files, config.data, label, may_lack=is_teacher)
     if files.family == "causal" and _prompts_fill(data.examples, files, config.data.max_length):
         raise RequestError(
             f"The prompts alone fill data.max_length={config.data.max_length} tokens, which leaves no answer "
             "to learn: raise it, or shorten them."
         )
+    check_tokens(preflight, files, data, label)
+    if not is_teacher:
+        note_lost_tokens(preflight, files, data)
     return files
 
 
@@ -156,8 +170,12 @@ def check_shape(files: ModelFiles, data: DataSample, label: str, *, is_teacher: 
     shape, columns = data.columns.shape, data.columns.describe()
     if shape not in SHAPES[files.family] and not data.is_guess:
         raise RequestError(f"{label} is {_NEEDS[files.family]}, but the data has {columns}: change one of them.")
-    if shape == "messages" and not files.has_chat_template and not is_teacher:
-        raise RequestError(f"{label} has no chat template to write messages with: choose an instruct model.")
+    needs_template = shape == "messages" or any(example.uses_tools() for example in data.examples)
+    if needs_template and not files.has_chat_template and not is_teacher:
+        raise RequestError(
+            f"{label} has no chat template to write messages with: choose an instruct model, or take its template "
+            "with data.chat_template=OWNER/MODEL."
+        )
 
 
 def check_precision(config: Config, files: ModelFiles, label: str) -> None:
@@ -178,7 +196,16 @@ def _prompts_fill(examples: list[Example], files: ModelFiles, max_length: int) -
     return all(len(tokenizer.encode(prompt[: 20 * max_length])) >= max_length for prompt in prompts)
 
 
-def check_trainable(config: Config, files: ModelFiles, *, is_cut: bool = False) -> None:
+def check_trainable(preflight: Preflight, files: ModelFiles, *, is_cut: bool = False) -> None:
+    config = preflight.config
+    check_lora(preflight, files)
+    if (method := files.config.get("quantization_config", {}).get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise RequestError(
+            f"{files.name} is stored in {method}, through which no gradient passes: start from its unquantized "
+            "model, with train.quantize=4bit if memory is short."
+        )
+    if is_cut:
+        check_cutting(preflight, files)
     if files.is_quantized and (files.base or is_cut or not config.train.lora_rank):
         way = "start from its unquantized model" if files.base or is_cut else "adapt it with train.lora_rank=16"
         raise RequestError(f"{files.name} is stored quantized, so its weights cannot be trained: {way}.")

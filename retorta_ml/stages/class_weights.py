@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from launcher.api import Config, Data, Preflight, RequestError, suggest
 from retorta_ml.context import Reporter
+from retorta_ml.data.examples import label_kind
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.reading import SAMPLE, open_reader
 from retorta_ml.stages.inputs import DataSample
@@ -28,6 +29,8 @@ def check_class_weights(preflight: Preflight, sample: DataSample) -> None:
     data, named = preflight.config.data, parse_weights(text, preflight.config.data)
     if sample.columns.shape != "label" and not sample.is_guess:
         raise _not_a_classifier()
+    if label_kind(sample.examples) != "class":
+        raise RequestError("train.class_weights is for texts that have one class each, and these do not: drop it.")
     classes = {example.label for example in sample.examples if example.label}
     if sample.is_coming or named.keys() <= classes:
         return

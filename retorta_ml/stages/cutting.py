@@ -7,7 +7,7 @@ from retorta_ml.data.splits import Splits
 from retorta_ml.distributed import ranks
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.models.importance import few_examples, most_important_layers
-from retorta_ml.models.layers import evenly_spaced_layers
+from retorta_ml.models.layers import evenly_spaced_layers, layer_stacks, needs_last_layer
 from retorta_ml.models.loading import Model
 
 
@@ -22,6 +22,8 @@ def choose_layers(job: Job, teacher: Model, splits: Splits, count: int) -> list[
         kept, reason = spaced, "evenly spaced, as when this run began"
     elif examples := few_examples(teacher, splits.sample, job.config.data.max_length):
         measured = most_important_layers(teacher.network, examples, count)
+        if needs_last_layer(teacher.network.module):
+            measured[-1][-1] = len(layer_stacks(teacher.network.module)[-1]) - 1
         kept, reason = ranks.from_first(lambda: measured), f"those that matter most on {len(examples)} examples"
         free_caches()
     else:

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.api import Estimate, Job, JobError, Place, Preflight, RequestError, whole_folder
 from retorta_ml.export.card import write_card
 from retorta_ml.export.origin import Origin, read_origin
-from retorta_ml.memory.shapes import read_shape
+from retorta_ml.memory.shapes import shape_of
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.stages.inputs import PACKAGES, find_model, pin_model, pinned_model
 
@@ -33,7 +33,7 @@ def check_export(preflight: Preflight, key: str, target: Path, precision: str = 
 
 def plan_export(preflight: Preflight, places: list[Place], key: str, precision: str = "auto") -> list[Estimate]:
     files = find_model(preflight, key)
-    if not (shape := read_shape(files.config, files.family)):
+    if not (shape := shape_of(files, None)):
         return []
     is_copied = _is_standard(files, precision) and getattr(preflight.settings, key) not in preflight.unfinished
     weights = 4 * shape.parameters

@@ -29,7 +29,7 @@ from retorta_ml.stages.inputs import read_source, seen_by_model
 from retorta_ml.stages.judging import Judge
 from retorta_ml.stages.reporting import describe_figures
 from retorta_ml.stages.trainer_files import write_trainer_files
-from retorta_ml.tasks.supervised import Supervised
+from retorta_ml.tasks.supervised import Supervised, report_tokens
 from retorta_ml.training import validation
 from retorta_ml.training.micro_batching import MicroBatcher
 
@@ -105,19 +105,19 @@ def _answer(job: Job, model: Model, source: _Source, journal: Journal, what: str
 def _as_test_split(job: Job, test: _Source) -> Splits:
     key = hashlib.sha256(repr((test.hashes, job.config.data, job.config.debug)).encode()).hexdigest()
     train, valid = (Split(name, "", []) for name in ("train", "valid"))
-    return Splits(train, valid, Split("test", key, test), 0, test.shape, None, [], test.hashes, [], [])
+    return Splits(
+        train, valid, Split("test", key, test), 0, test.shape, None, [], test.hashes, [], [], long=job.config.data.long
+    )
 
 
 def measure_loss(job: Job, model: Model, split: Split, splits: Splits, *, tells: bool = False) -> dict[str, float]:
     """The figures of a model that is not being trained. There are none if no answer lies within its tokens."""
     max_length = max_length_of(job.config, model)
-    encoder = Encoder(model.tokenizer, model.network.family, max_length, model.labels)
+    encoder = Encoder(model.tokenizer, model.network.family, max_length, model.labels, long=splits.long)
     with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
         tokens = tokenize(split, encoder, job.cache_dir)
     if tells:
-        job.event(
-            "tokens", f"{split.name}: {tokens.counts.describe(max_length)}", split=split.name, **vars(tokens.counts)
-        )
+        report_tokens(job, split.name, tokens.counts, max_length)
     if not len(tokens):
         return {}
     batcher = MicroBatcher(

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from launcher.api import Config, Data, Estimate, Place, Preflight, RequestError, Run, setting
-from retorta_ml.data.examples import Example
+from retorta_ml.data.examples import Example, label_kind
 from retorta_ml.data.reading import open_reader
 from retorta_ml.memory.answering import USEFUL_PROMPTS, AnswerMemory
 from retorta_ml.memory.estimate import frozen_bytes
 from retorta_ml.memory.lengths import estimate_lengths
 from retorta_ml.memory.shapes import shape_of
 from retorta_ml.memory.sizing import RUNTIME_BYTES
+from retorta_ml.models.languages import check_languages
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.stages.architecture_checks import check_architecture
 from retorta_ml.stages.checks import check_precision, check_ranks, check_shape
 from retorta_ml.stages.inputs import (
     PACKAGES,
@@ -25,8 +27,10 @@ from retorta_ml.stages.inputs import (
     find_model,
     pin_model,
 )
+from retorta_ml.stages.label_kinds import KINDS, settle_label_kind
 from retorta_ml.stages.metric_checks import check_metrics
 from retorta_ml.stages.planning import CUDA_HOST_BYTES, HOST_MARGIN, stored_bytes
+from retorta_ml.stages.token_checks import check_template
 
 NEW_TOKENS = 256
 """`generate.max_new_tokens=auto`, where no references tell how long an answer is."""
@@ -50,21 +54,31 @@ def check_inference(preflight: Preflight, source: str | None) -> None:
     _check_sources(config, source)
     preflight.packages += PACKAGES + ["bitsandbytes"] * (settings.quantize != "none")
     _read_as_in_training(preflight)
+    if source:
+        settle_label_kind(preflight, "model", source)
     data = check_source(preflight, source) if source else None
     files = pin_model(preflight, "model")
     check_precision(config, files, "job.model")
+    check_architecture(preflight, files, "job.model")
+    check_languages(files, config.data, "job.model")
     if files.family == "classifier" and not files.labels:
         raise RequestError("job.model has not been trained to classify or to answer: run job=finetune on it first.")
     if not (source and data) or data.is_guess:
         return
     if source == "data.test":
         check_shape(files, data, "job.model")
+        if files.family == "classifier" and (kind := label_kind(data.examples)) != files.label_kind:
+            raise RequestError(
+                f"job.model gives each text {KINDS[files.label_kind]}, but data.test has {KINDS[kind]}: "
+                "check data.label and data.label_kind."
+            )
         check_labels(data.examples, files.labels or [None], source, "job.model")
         check_metrics(preflight, files.family, data.examples)
     else:
         preflight.result = "predictions.jsonl"
-        if data.examples[0].messages and not (files.family == "causal" and files.has_chat_template):
+        if data.columns.shape == "messages" and not (files.family == "causal" and files.has_chat_template):
             raise RequestError("job.model has no chat template to write messages with: choose an instruct model.")
+    check_template(files, data.examples, "job.model", answers=source == "data.unlabeled")
     if not data.is_coming and data.columns.shape != "text":
         longest = preflight.once(_longest_prompts, config.data, source, data.fingerprints)
         _check_lengths(preflight, files, longest, source)

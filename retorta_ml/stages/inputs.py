@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.api import Data, Job, JobError, JobSettings, Preflight, RequestError, setting, suggest
+from launcher.api import Config, Data, Job, JobError, JobSettings, Preflight, RequestError, setting, suggest
 from retorta_ml.data.columns import Columns
 from retorta_ml.data.coming import as_predictions, unknown_examples
-from retorta_ml.data.examples import Example
+from retorta_ml.data.examples import Example, LabelKind, label_kind
 from retorta_ml.data.formats import SUFFIXES
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.reading import (
@@ -23,12 +22,14 @@ from retorta_ml.data.reading import (
     open_reader,
     open_readers,
 )
-from retorta_ml.models.locate import ModelFiles, locate
+from retorta_ml.models.languages import languages_for
+from retorta_ml.models.locate import ModelFiles, locate, locate_template
 
 if TYPE_CHECKING:
     from retorta_ml.data.splits import Splits
 
 PACKAGES = ["torch", "transformers", "peft", "pyarrow", "openpyxl", "chardet", "ijson"]
+_FROZEN_TEMPLATE = ".retorta-chat-template"
 
 
 @dataclasses.dataclass
@@ -73,6 +74,8 @@ class DataSample:
     """A run has yet to write them, so the answers are stand-ins."""
     is_guess: bool = False
     """Not even their prompts or their shape are known."""
+    stand_ins: int = 0
+    """So many of the last examples stand for a teacher's answers."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +84,11 @@ class _ComingModel(ModelFiles):
 
     coming_labels: list[str] | None = None
     coming_layers: int | None = None
+    coming_kind: LabelKind = "class"
+
+    @property
+    def label_kind(self) -> LabelKind:
+        return self.coming_kind
 
     @property
     def labels(self) -> list[str] | None:
@@ -134,15 +142,16 @@ def _read_training(data: Data) -> DataSample:
     readers = open_readers(data)
     samples = {name: _sample_of(reader, data, name) for name, reader in readers.items()}
     first_rows = samples["train"].examples
+    samples["train"].notes.extend(readers["train"].columns.remarks())
     if readers["train"].learns_lists():
         samples["train"].notes.append(describe_lists(readers["train"]))
     if len(first_rows) < 2 and "valid" not in readers:
         raise RequestError("data.train has one example, too few to train and validate: add rows, or data.valid.")
     if len(first_rows) < SAMPLE_ROWS:  # so all of its classes were seen
-        classes = {example.label for example in first_rows}
+        classes = {label for example in first_rows for label in example.classes()}
         for name, sample in samples.items():
             check_labels(sample.examples, classes, f"data.{name}", "data.train")
-        if classes != {None} and len(classes) < 2:
+        if len(classes) == 1:
             raise RequestError(f"Every example has the label {classes.pop()!r}: check data.label.")
     return _joined(list(samples.values()))
 
@@ -179,7 +188,7 @@ def _read_source(data: Data, key: str) -> DataSample:
 
 
 def _sample_of(reader: Reader, data: Data, name: str) -> DataSample:
-    fingerprint, examples = reader.fingerprint(quick=True), list(itertools.islice(reader, SAMPLE_ROWS))
+    fingerprint, examples = reader.fingerprint(quick=True), reader.first_examples(SAMPLE_ROWS)
     source, addresses = getattr(data, name), {}
     if source and not Path(source).is_absolute():
         from retorta_ml.data.hub import pinned_address  # its library is slow to import
@@ -221,7 +230,7 @@ def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> M
             f"{label} is to come from {parent.name}, which names no job.model to check it by: submit when it has ended."
         )
     base = _locate(preflight, start, f"{label}'s base", download=download)
-    labels = base.labels
+    labels, kind = base.labels, base.label_kind
     if base.family == "classifier" and (teacher := parent.job.get("teacher")):
         labels = _locate(preflight, teacher, f"{label}'s teacher", download=download).labels
     if base.family == "classifier" and parent.job["name"] not in ("refit", "export"):
@@ -231,11 +240,35 @@ def _locate(preflight: Preflight, name: str, label: str, *, download: bool) -> M
             if len(examples) >= SAMPLE_ROWS or sample.is_coming:  # it may have more classes; the job will tell
                 own = (found for found in preflight.found.values() if isinstance(found, DataSample))
                 examples = examples + [example for found in own for example in found.examples]
-        labels = sorted({example.label for example in examples if example.label is not None} | set(labels or ()))
+        labels = sorted({label for example in examples for label in example.classes()} | set(labels or ()))
+        kind = label_kind(examples)
+        labels = ["score"] if kind == "score" else labels
     is_adapter = bool(parent.train.lora_rank) and parent.job["name"] != "refit"
-    return _ComingModel(
-        base.name, base.folder, base.revision, base if is_adapter else base.base, labels, layers or base.layers
+    found = base.name, base.folder, base.revision, base if is_adapter else base.base
+    coming = _ComingModel(
+        *found, labels, layers or base.layers, kind, template_file=base.template_file, languages=base.languages
     )
+    return as_configured(coming, parent.data)
+
+
+def as_configured(files: ModelFiles, data: Data, template_file: Path | None = None) -> ModelFiles:
+    """With the chat template and the languages that `data.` names."""
+    if data.chat_template and files.family == "causal":
+        files = dataclasses.replace(files, template_file=template_file or locate_template(data.chat_template))
+    return dataclasses.replace(files, languages=files.languages | languages_for(files, data))
+
+
+def _data_for(key: str, config: Config) -> Data:
+    """A teacher keeps its own template, unless the student is cut from it."""
+    is_teacher = key == "teacher" and not config.job.get("student_layers")
+    return dataclasses.replace(config.data, chat_template=None) if is_teacher else config.data
+
+
+def _freeze_template(preflight: Preflight, files: ModelFiles) -> None:
+    if files.template_file and preflight.config.data.chat_template and not preflight.is_frozen:
+        preflight.copies[_FROZEN_TEMPLATE + (".json" if files.template_file.suffix == ".json" else ".jinja")] = (
+            files.template_file
+        )
 
 
 def _model_name(preflight: Preflight, key: str) -> str:
@@ -245,7 +278,7 @@ def _model_name(preflight: Preflight, key: str) -> str:
 
 
 def check_labels(examples: list[Example], classes: Collection[str | None], key: str, owner: str) -> None:
-    if unknown := next((example.label for example in examples if example.label not in classes), None):
+    if unknown := next((label for example in examples for label in example.classes() if label not in classes), None):
         raise RequestError(
             f"{key} has the label {unknown!r}, which {owner} does not: {suggest(unknown, map(str, classes))}"
         )
@@ -257,7 +290,10 @@ def pin_model(preflight: Preflight, key: str) -> ModelFiles:
         raise RequestError("A job that loads a model needs a dataclass `Settings` that extends TrainingSettings.")
     label = f"job.{key}"
     files = _locate(preflight, _model_name(preflight, key), label, download=preflight.may_download)
-    preflight.found[label], preflight.inputs[label] = files, preflight.once(getattr, files, "pin")
+    preflight.inputs[label] = preflight.once(getattr, files, "pin")
+    files = preflight.found[label] = as_configured(files, _data_for(key, preflight.config))
+    _freeze_template(preflight, files)
+    preflight.packages += files.tokenizer_packages
     if files.needs_own_code and not preflight.settings.trust_remote_code:
         raise RequestError(f"{label} comes with code of its own: if you trust it, add job.trust_remote_code=true.")
     return files
@@ -270,7 +306,16 @@ def pinned_model(job: Job, key: str) -> ModelFiles:
     if files.pin != (job.recall(key) or files.pin):
         raise JobError(f"The files of {label} changed after this run began: repeat the command to start anew.")
     job.remember(key, files.pin)
-    return files
+    return as_configured(
+        files, _data_for(key, job.config), next((job.path / "work").glob(f"{_FROZEN_TEMPLATE}.*"), None)
+    )
+
+
+def began_in_earlier_release(job: Job) -> bool:
+    """Its checkpoints then fit only the examples and the weights that it began with."""
+    if (began := job.recall("began_earlier")) is None:
+        job.remember("began_earlier", began := any(job.checkpoints_dir.glob("step-*")))
+    return bool(began)
 
 
 def read_data(job: Job) -> "Splits":
@@ -280,6 +325,8 @@ def read_data(job: Job) -> "Splits":
     config, data = job.config, job.config.data
     has_labels = bool(data.train or not data.unlabeled)
     splits = survey(config, sample_size=config.refit.corpus_cap) if has_labels else survey_without_labels(config)
+    if data.long == "auto" and began_in_earlier_release(job):
+        splits = dataclasses.replace(splits, long="truncate")
     splits.warnings.extend(_hold_to(job, splits.hashes, lambda: (open_readers if has_labels else open_held_out)(data)))
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from launcher.api import Job
-from retorta_ml.data.examples import Example, Family, Prediction
+from retorta_ml.data.examples import Example, Family, Prediction, label_kind
 from retorta_ml.evaluation.confusion import Confusion
 from retorta_ml.evaluation.faults import FAULTS, warn_of_answers as warn_of_answers
 from retorta_ml.evaluation.files import (
@@ -32,7 +32,8 @@ class Judge:
 
     def __init__(self, job: Job, family: Family, examples: Sequence[Example], labels: Sequence[str] | None) -> None:
         self.figures = answer_figures(job.config, family, examples)
-        self._job, self._labels, self._of_classes = job, labels or (), family == "classifier"
+        self._job, self._labels = job, labels or ()
+        self._of_classes = family == "classifier" and label_kind(examples) == "class"
         asked = parse_metrics(job.config.eval.metrics)
         self._own = {name: own.load(job.path / "work") for name, own in asked.items() if own}
         # A mistake in the user's function should show now, and not after hours of training.

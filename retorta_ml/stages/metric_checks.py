@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from launcher.api import Config, Preflight, RequestError
-from retorta_ml.data.examples import Example, Family
+from retorta_ml.data.examples import Example, Family, label_kind
 from retorta_ml.evaluation.final_number import has_number
-from retorta_ml.evaluation.metrics import OF_ANSWERS, OF_CLASSES, choose_figures, parse_metrics
+from retorta_ml.evaluation.metrics import OF_ANSWERS, OF_LABELS, choose_figures, parse_metrics
 from retorta_ml.evaluation.own_metric import Better
 
 
@@ -32,12 +32,11 @@ def check_metrics(preflight: Preflight, family: Family, examples: Sequence[Examp
 
 
 def _check_suits(name: str, family: Family, examples: Sequence[Example]) -> None:
-    if family == "classifier" and name not in OF_CLASSES:
-        raise RequestError(
-            f"eval.metrics has {name}, which judges written answers, but the model is a classifier: "
-            f"choose from {', '.join(OF_CLASSES)}."
-        )
-    if family != "classifier" and name in OF_CLASSES:
+    of_labels = any(name in own for own in OF_LABELS.values())
+    if family == "classifier" and name not in (suited := OF_LABELS[label_kind(examples)]):
+        cause = "another kind of label" if of_labels else "written answers, but the model is a classifier"
+        raise RequestError(f"eval.metrics has {name}, which judges {cause}: choose from {', '.join(suited)}.")
+    if family != "classifier" and of_labels:
         raise RequestError(
             f"eval.metrics has {name}, which judges a classifier, but the model writes its answers: "
             f"choose from {', '.join(OF_ANSWERS)}."

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from launcher.api import Config, Job, JobError, Train, format_bytes
+from retorta_ml.data.examples import label_kind
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.splits import Splits
 from retorta_ml.distributed import ranks
@@ -19,8 +20,10 @@ from retorta_ml.memory.estimate import Method
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.memory.sizing import RUNTIME_BYTES, fit_step
 from retorta_ml.models import sharding
+from retorta_ml.models.languages import answer_in_target_language
 from retorta_ml.models.loading import LoadOptions, Model, load_weights
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.lora import Lora
 from retorta_ml.models.network import Network
 from retorta_ml.models.precision import DTYPES, choose_precision
 from retorta_ml.models.saving import write_model
@@ -47,6 +50,8 @@ def load_model(job: Job, splits: Splits, key: str = "model") -> Model:
     files = pinned_model(job, key)
     dtype = settle_precision(job, files)
     options = _training_options(job, job.config.train, dtype, _classes(files, splits))
+    if options.labels:
+        options = dataclasses.replace(options, label_kind=label_kind(splits.sample))
     return _load(job, files, options, "model", shards=_settle_sharding(job, splits, dtype, [files]))
 
 
@@ -108,7 +113,7 @@ def save_model(job: Job, model: Model | torch.nn.Module) -> None:
     gather_on_first(model.network.module if isinstance(model, Model) else model)
     if ranks.own() == 0:
         with job.saving_model() as folder:
-            write_model(model, folder)
+            write_model(model, folder, job.path / "model")
 
 
 def settle_precision(job: Job, *models: ModelFiles) -> torch.dtype:
@@ -135,6 +140,8 @@ def load_frozen(
 
 def _classes(files: ModelFiles, splits: Splits) -> list[str] | None:
     """A classifier that is trained further keeps its classes, and their order."""
+    if label_kind(splits.sample) == "score":
+        return files.labels if files.label_kind == "score" else ["score"]
     return files.labels if splits.labels and set(splits.labels) <= set(files.labels or ()) else splits.labels
 
 
@@ -151,7 +158,10 @@ def _training_options(
     job: Job, train: Train, dtype: torch.dtype, labels: list[str] | None, layers: list[list[int]] | None = None
 ) -> LoadOptions:
     trusts = job.settings.trust_remote_code
-    return LoadOptions(dtype, trusts, labels, train.quantize, True, train.lora_rank or 0, train.dropout, layers)
+    lora = Lora(train.lora_rank, train.lora_alpha, train.lora_dropout, train.lora_targets) if train.lora_rank else None
+    return LoadOptions(
+        dtype, trusts, labels, train.quantize, True, lora, train.dropout, layers, True, (labels and "class") or None
+    )
 
 
 def _load(
@@ -174,6 +184,9 @@ def _load(
     job.event(role, message, name=files.name, revision=files.revision, **details)
 
     tokenizer = files.load_tokenizer(trust_remote_code=options.trust_remote_code)
+    answer_in_target_language(weights, tokenizer)
+    if options.is_trained and not network.router_weight and files.text_config.get("router_aux_loss_coef"):
+        job.log(role, "no router loss is added, as its config.json does not set output_router_logits")
     is_altered = bool(options.layers or files.base or options.labels)
     return Model(files, network, tokenizer, options.labels, options.quantize, adapter, is_altered)
 

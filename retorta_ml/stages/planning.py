@@ -8,6 +8,7 @@ from typing import Any
 from launcher.api import Config, Estimate, Place, Preflight, Train
 from retorta_ml.data.examples import Example
 from retorta_ml.data.limits import SAMPLE_ROWS
+from retorta_ml.data.preferences import sides_of_all
 from retorta_ml.memory.estimate import Frozen, Lengths, Method, Workload, trained_parameters
 from retorta_ml.memory.lengths import estimate_lengths
 from retorta_ml.memory.scaling import advise_on_gpus
@@ -17,6 +18,7 @@ from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import differ_in_tokens
 from retorta_ml.stages.checks import check_method
 from retorta_ml.stages.inputs import DataSample, Teaching, find_model, sample_data
+from retorta_ml.stages.token_checks import note_lost_tokens
 from retorta_ml.tasks import FOLDING_BYTES, LOSS_BYTES
 
 CUDA_HOST_BYTES = 4 * 2**30  # CUDA's libraries and pinned buffers, on top of Python
@@ -36,9 +38,14 @@ class _Variant:
 
 
 def plan_training(
-    preflight: Preflight, places: Sequence[Place], key: str = "model", teaching: Teaching | None = None
+    preflight: Preflight,
+    places: Sequence[Place],
+    key: str = "model",
+    teaching: Teaching | None = None,
+    *,
+    pairs: bool = False,
 ) -> list[Estimate]:
-    """For the model that `job.KEY` names. Empty if its config is not a transformer's."""
+    """For the model that `job.KEY` names; with `pairs`, on preferences. Empty if its config is not a transformer's."""
     config = preflight.config
     check_method(config)
     if config.debug:
@@ -46,11 +53,13 @@ def plan_training(
     files = [
         find_model(preflight, name) for name in ((teaching.student_key(key), teaching.key) if teaching else (key,))
     ]
+    if f"job.{teaching.student_key(key) if teaching else key}" not in preflight.inputs:  # `retorta plan` has no check
+        note_lost_tokens(preflight, files[0], sample_data(preflight))
     # Without the keys that take no memory, the points of most sweeps have one plan.
     neutral = {key: getattr(Train(), key) for key in _TAKE_NO_MEMORY}
     config = dataclasses.replace(config, seed=0, job={}, train=dataclasses.replace(config.train, **neutral))
     rank = 0 if "train.lora_rank" in preflight.open_keys else config.train.lora_rank or 0
-    estimates = preflight.once(_plan, config, places, files, sample_data(preflight), teaching, rank)
+    estimates = preflight.once(_plan, config, places, files, sample_data(preflight), teaching, rank, pairs)
     if estimates is None:
         preflight.notes.append("No plan: the model's config does not give its size, so only the node can tell.")
     return estimates or []
@@ -63,9 +72,17 @@ def _plan(
     sample: DataSample,
     teaching: Teaching | None,
     asked_rank: int,
+    pairs: bool,
 ) -> list[Estimate] | None:
     if not (work := describe_work(config, files, sample.examples, teaching)):
         return None
+    if pairs:  # the two answers of one pair go through the model together
+        longest = estimate_lengths(
+            sides_of_all(sample.examples), files[0], config.data.max_length, is_whole=len(sample.examples) < SAMPLE_ROWS
+        ).longest
+        work = dataclasses.replace(
+            work, new_tokens=0, lengths=Lengths(2 * longest, 2 * work.lengths.mean, work.lengths.target_share)
+        )
     stored = sum(stored_bytes(model) for model in files)
     is_merged, estimates = bool(files[0].base or (teaching and teaching.student_layers)), []
     for place in places:

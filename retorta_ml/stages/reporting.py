@@ -8,14 +8,20 @@ from launcher.api import Config, Job
 from retorta_ml.context import Reporter
 from retorta_ml.data.examples import Example, Family
 from retorta_ml.data.tokenizing import as_pair
+from retorta_ml.distributed import ranks
 from retorta_ml.evaluation.faults import FAULTS
-from retorta_ml.evaluation.metrics import LABELS
+from retorta_ml.evaluation.intervals import wilson
+from retorta_ml.evaluation.metrics import LABELS, SHARES
+from retorta_ml.export.origin import read_origin
 from retorta_ml.generation.choosing import Decoding
+from retorta_ml.tasks.preference import Preference
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.task import Better
 
 _NEW_TOKENS, _DEBUG_NEW_TOKENS = 48, 8
-_LABELS = {"loss": "Validation loss", "perplexity": None, "kl": None}
+_MOST_SHOWN = 2000  # characters, of a text that may be a book
+_LABELS = {"loss": "Validation loss", "perplexity": None, "kl": None, "micro_f1": "Micro F1"}
+_SHARES = {*SHARES, "agreement", "micro_f1", "preference_accuracy", "chosen_likelier"}
 
 
 class Preliminary:
@@ -56,14 +62,32 @@ def describe_figures(
     others = {
         name: of_task[name] for name in sorted(of_task, key=lambda n: n != "bits_per_byte") if name not in quality
     }
-    for group in (quality, others, {name: better for name, better in of_answers.items() if name in FAULTS}):
+    first = {name: others.pop(name) for name in ["preference_accuracy"] if name in others}
+    for group in (first, quality, others, {name: better for name, better in of_answers.items() if name in FAULTS}):
         for split, (name, better) in itertools.product(splits, group.items()):
             label = (LABELS | _LABELS).get(name, name.replace("_", " ").capitalize())
-            if name in FAULTS or (split == "test" and name != "loss" and name not in quality):
+            if name in FAULTS or (split == "test" and name != "loss" and name not in first | quality):
                 label = None
             elif split == "test":
                 label = "Test loss" if name == "loss" else f"{label}, test"
-            job.describe_figure(f"{split}_{name}", better=better, label=label, is_share=name in {*LABELS, "agreement"})
+            job.describe_figure(f"{split}_{name}", better=better, label=label, is_share=name in _SHARES)
+
+
+def report_preferences(job: Job, task: Preference) -> None:
+    figures = read_origin(job.path).metrics if ranks.own() == 0 else {}
+    for split in ("valid", "test"):
+        if (share := figures.get(f"{split}_preference_accuracy")) is not None:
+            pairs = len(task.data[split])
+            found = wilson(share, pairs)
+            message = f"{split}: the chosen answer is preferred in {share:.1%} of {pairs:,} pairs"
+            job.event(
+                "preferred", f"{message} ({found.low:.1%} to {found.high:.1%})", split=split, pairs=pairs, **vars(found)
+            )
+            if found.low <= 0.5 and split == "valid" and not job.config.debug:
+                job.warn(
+                    f"On {pairs:,} validation pairs, preferring the chosen answer in {share:.0%} may be chance: "
+                    "add pairs, or raise train.lr or train.epochs."
+                )
 
 
 def show_samples(task: TokenTask, config: Config, reporter: Reporter, before: Mapping[str, str]) -> None:
@@ -73,7 +97,7 @@ def show_samples(task: TokenTask, config: Config, reporter: Reporter, before: Ma
     """
     encoder, decoding = task.encoder, Decoding(_DEBUG_NEW_TOKENS if config.debug else _NEW_TOKENS)
     try:
-        usable = (example for example in task.splits.valid if encoder.encode([example])[0].target_count)
+        usable = (example for example in task.splits.valid if encoder.encode([example])[-1].target_count)
         asked = [_as_question(example, encoder.family) for example in itertools.islice(usable, config.train.samples)]
         answers = task.answers([question for question, _ in asked], decoding) if asked else {}
         for index, (question, expected) in enumerate(asked):
@@ -92,7 +116,7 @@ def _as_question(example: Example, family: Family) -> tuple[Example, str]:
     if example.text is None or example.label is not None:
         return example, "".join(example.references()[:1])
     if family == "seq2seq":
-        beginning, rest = as_pair(example)
+        beginning, rest = as_pair(Example(text=example.text[: 2 * _MOST_SHOWN]))
         return Example(text=beginning), rest
     cut = max(example.text.find(" ", min(len(example.text) // 2, 200)), 1)
-    return Example(text=example.text[:cut]), example.text[cut:]
+    return Example(text=example.text[:cut]), example.text[cut:][:_MOST_SHOWN]

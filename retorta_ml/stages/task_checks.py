@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.api import Config, JobError, is_out_of_gpu_memory, suggest
-from retorta_ml.models.head import label_loss
+from retorta_ml.models.head import LABEL_LOSSES
 from retorta_ml.tasks.supervised import Supervised, TokenTask
 from retorta_ml.tasks.task import Task
 from retorta_ml.training.loop import batch_of_step
@@ -46,10 +46,11 @@ def check_task(task: Task[Any], config: Config) -> None:
 def try_loss(task: Task[Any], config: Config) -> None:
     """Run a user's loss on a few examples. Weights and gradients are left as they were."""
     device = task.network.device
-    if isinstance(task, Supervised) and task.loss_of_logits is not label_loss:
+    if isinstance(task, Supervised) and task.loss_of_logits not in LABEL_LOSSES.values():
         logits = torch.linspace(1, -1, task.network.logits_width, device=device)
         loss, target = task.loss_of_logits, torch.ones(1, dtype=torch.int64, device=device)
-        _check_loss(task, lambda copies: loss(logits.repeat(copies, 1), target.repeat(copies)))
+        target = target if task.network.label_kind == "class" else torch.full_like(logits, 0.5)[None]
+        _check_loss(task, lambda copies: loss(logits.repeat(copies, 1), torch.cat([target] * copies)))
     elif not isinstance(task, TokenTask):
         examples = batch_of_step(task, 1, config)[:2]
         try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from launcher.api import Config, Job
 from retorta_ml.context import Reporter
+from retorta_ml.data.preferences import sides_of_all
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.distributed import ranks
@@ -17,21 +19,24 @@ from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.memory.readings import free_caches
 from retorta_ml.memory.tuning import Needs, tune_memory
 from retorta_ml.models.loading import UNTRAINED_FROM, Model
+from retorta_ml.models.new_rows import never_learned
 from retorta_ml.models.sharding import sharding_tables
 from retorta_ml.stages.allocation import allocation_of, note_training
 from retorta_ml.stages.checks import check_best_by, check_plain_settings
 from retorta_ml.stages.class_weights import weigh_classes
-from retorta_ml.stages.inputs import pin_of, pinned_model
+from retorta_ml.stages.inputs import began_in_earlier_release, pin_of, pinned_model
 from retorta_ml.stages.models import load_frozen, settle_precision
-from retorta_ml.stages.reporting import Preliminary, describe_figures, show_samples
+from retorta_ml.stages.reporting import Preliminary, describe_figures, report_preferences, show_samples
 from retorta_ml.stages.task_checks import check_task, try_loss
 from retorta_ml.stages.trainer_files import write_trainer_files
 from retorta_ml.stages.training_answers import TrainingAnswers
 from retorta_ml.tasks.distillation import Distillation
+from retorta_ml.tasks.preference import Preference
 from retorta_ml.tasks.supervised import Supervised, TokenTask
 from retorta_ml.tasks.task import Task
 from retorta_ml.training.loop import Answers, Trainer, seed_torch
 from retorta_ml.training.micro_batching import MicroBatcher
+from retorta_ml.training.reference_scores import score_reference
 from retorta_ml.training.refit import Refit
 from retorta_ml.training.schedule import auto_epochs, plan_schedule
 from retorta_ml.training.teacher_cache import cache_teacher
@@ -63,6 +68,8 @@ def train(job: Job, task: Task[Any], *, name: str = "", epochs: int | None = Non
             show_samples(task, config, reporter, answers.untrained() if answers else {})
     else:
         _run_loop(job, name, _prepare_module(job, task), config, reporter, saves_last_step=bool(name))
+    if isinstance(task, Preference) and not name:
+        report_preferences(job, task)
     reporter.report(parameters=task.network.size())
     if not name:
         write_trainer_files(job)
@@ -111,7 +118,9 @@ def _prepare_transformer(
     try_loss(task, config)
     weigh_classes(task, config, reporter)
     new_tokens = 0 if config.refit.mode == "never" else config.refit.new_tokens
-    needs = Needs(_longest_example(task, config), new_tokens, task.loss_bytes, job.shrinks)
+    unlearned = _unlearned_tokens(job, task, reporter)
+    longest = task.sequences * _longest_example(task, config)
+    needs = Needs(longest, max(new_tokens, len(unlearned)), task.loss_bytes, job.shrinks)
     limit, can_shrink = tune_memory(task.model, config.train, needs, allocation, reporter)
     if can_shrink:
         job.offer_to_shrink()
@@ -121,9 +130,11 @@ def _prepare_transformer(
         answers.before_training()
     task.before_refit(reporter)
     refit = Refit(task, limit, config, allocation, reporter)
-    refit.before_training()
+    refit.before_training(unlearned)
     task.tokenize(config.data.max_length, job.cache_dir, reporter)
 
+    if isinstance(task, Preference):
+        score_reference(task, batcher, job.cache_dir / "references", reporter)
     if isinstance(task, Distillation):
         task.total_steps = plan_schedule(config.train, len(task.data["train"])).total_steps
     if isinstance(task, Distillation) and task.cache_bytes and not config.debug:
@@ -132,6 +143,20 @@ def _prepare_transformer(
         else:
             cache_teacher(task, batcher, config.train, job.cache_dir / "teachers", reporter)
     return batcher, refit
+
+
+def _unlearned_tokens(job: Job, task: TokenTask, reporter: Reporter) -> list[int]:
+    """Of the chat template's, those whose rows LoRA must train too, or the model could not end its turn."""
+    model, network = task.model, task.network
+    if not model.adapter or not network.head.layer or task.splits.shape == "text" or began_in_earlier_release(job):
+        return []
+    tokens = Encoder(model.tokenizer, network.family, 0).template_tokens()
+    if unlearned := ranks.from_first(functools.partial(never_learned, network.head.layer.weight, tokens)):
+        names = ", ".join(model.tokenizer.convert_ids_to_tokens(unlearned))
+        reporter.event(
+            "template_rows", f"the model has never learned {names}, whose rows are trained too", ids=unlearned
+        )
+    return unlearned
 
 
 def _prepare_module(job: Job, task: Task[Any]) -> MicroBatcher:
@@ -176,5 +201,6 @@ def _longest_example(task: TokenTask, config: Config) -> int:
     if len(splits.sample) >= config.refit.corpus_cap:
         return config.data.max_length
     encoder = Encoder(model.tokenizer, model.network.family, config.data.max_length, model.labels)
-    encoded = encoder.encode([*splits.sample, *itertools.islice(splits.valid, 1000)])
+    examples = [*splits.sample, *itertools.islice(splits.valid, 1000)]
+    encoded = encoder.encode(sides_of_all(examples) if task.sequences > 1 else examples)
     return max(max(len(example.inputs), len(example.targets), 1) for example in encoded)

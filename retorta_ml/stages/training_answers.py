@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from launcher.api import Config, Job, JobError
 from retorta_ml.data.examples import Example, Prediction
 from retorta_ml.data.splits import Splits
+from retorta_ml.data.token_ids import count_tokens
 from retorta_ml.distributed import ranks
 from retorta_ml.generation.answering import STEP_TOKENS, Answerer
 from retorta_ml.generation.choosing import Decoding
@@ -156,7 +157,7 @@ def _affordable(config: Config, answerer: Answerer, examples: int, rows: Sequenc
     """Modelled, and not timed, so that the same command answers the same prompts however busy its node is."""
     device, tokenizer = answerer.network.device.type, answerer.model.tokenizer
     prompt = statistics.fmean(len(answerer.prompt(*row).tokens) for row in rows)
-    answer = statistics.fmean(len(tokenizer.backend_tokenizer.encode(e.references()[0])) + 1 for _, e in rows)
+    answer = statistics.fmean(count_tokens(tokenizer, e.references()[0]) + 1 for _, e in rows)
     schedule = plan_schedule(config.train, max(examples, 1))
     trained = schedule.epochs * examples * min(prompt + answer, config.data.max_length)
     training = _STARTING[device] + _TRAINED_TOKEN * (trained + schedule.total_steps * STEP_TOKENS[device])

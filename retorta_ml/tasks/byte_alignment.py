@@ -23,12 +23,12 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 def spell_tokens(tokenizer: Any, ends: Collection[int], width: int) -> list[bytes]:
     """The bytes that each of a model's `width` outputs adds to a text. Special tokens and padding rows add none."""
-    backend = tokenizer.backend_tokenizer
-    decoder = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    backend = getattr(tokenizer, "backend_tokenizer", None)  # those without one use SentencePiece
+    decoder = json.loads(backend.decoder.__getstate__()) if backend and backend.decoder else {}
     kinds = {part.get("type") for part in decoder.get("decoders", [decoder])}
     spell = _of_byte_level if "ByteLevel" in kinds else _of_word_piece if "WordPiece" in kinds else _of_sentence_piece
-    spelled = {index: spell(token) for token, index in backend.get_vocab(with_added_tokens=False).items()}
-    added = backend.get_added_tokens_decoder()
+    spelled = {index: spell(token) for token, index in tokenizer.get_vocab().items()}
+    added = tokenizer.added_tokens_decoder
     spelled |= {index: b"" if token.special else token.content.encode() for index, token in added.items()}
     return [_END if index in ends else spelled.get(index, b"") for index in range(width)]
 

@@ -78,12 +78,11 @@ class Distillation(TokenTask):
             self.note_growth(_spell_further_tokens(teacher.tokenizer, student.tokenizer))
 
     def tokenize(self, max_length: int, cache_dir: Path, reporter: Reporter) -> None:
-        splits = self.splits
         super().tokenize(max_length, cache_dir, reporter)
         if self.shares_tokens:
             return
         with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
-            reading = OwnReading(self.teacher_model, self.model, splits, self.data, max_length, cache_dir)
+            reading = OwnReading(self.teacher_model, self.model, self.splits, self.data, self.encoder, cache_dir)
         self.teacher.reading = reading
         if shared := reading.vocabulary:
             plain, device = self.divergence, self.network.device
@@ -201,7 +200,9 @@ class Distillation(TokenTask):
         if not (alignment := self.teacher.alignment):
             return super()._make_encoder(max_length)
         room = alignment.widths, self.teacher_model.files.max_positions
-        return Encoder(self.model.tokenizer, self.network.family, max_length, self.model.labels, *room)
+        return Encoder(
+            self.model.tokenizer, self.network.family, max_length, self.model.labels, *room, long=self.splits.long
+        )
 
 
 def default_lr(student: Model, splits: Splits) -> float | None:
@@ -219,6 +220,7 @@ def _reads_alike(student: Model, teacher: Model, splits: Splits) -> bool:
     ours, theirs, family = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab(), student.network.family
     is_known = ours.items() <= theirs.items() or (family == "causal" and theirs.items() <= ours.items())
     has_other_template = family == "causal" and student.tokenizer.chat_template != teacher.tokenizer.chat_template
+    is_known = is_known and (ours == theirs or hasattr(student.tokenizer, "backend_tokenizer"))
     return family == teacher.network.family and is_known and not (has_other_template and splits.shape != "text")
 
 

@@ -28,6 +28,7 @@ class LocalBatch:
     global_count: int
     micro_batches: list[Any] = dataclasses.field(default_factory=list)
     """As the task has collated them."""
+    counts: list[int] = dataclasses.field(default_factory=list)
     largest_divisible: int = 0
     """The size of the largest micro-batch that has more than one example."""
 
@@ -67,8 +68,8 @@ class MicroBatcher:
             for each in (network, *self.task.frozen) if self.compiles else ():
                 stack.enter_context(each.compiled())
             sums = [
-                self._backward(batch, factor, last_roots if number == len(local.micro_batches) else list)
-                for number, batch in enumerate(local.micro_batches, 1)
+                self._backward(batch, terms, factor, last_roots if number == len(local.micro_batches) else list)
+                for number, (batch, terms) in enumerate(zip(local.micro_batches, local.counts, strict=True), 1)
             ]
         return torch.stack(sums).sum() / count if sums else torch.zeros((), device=network.device)
 
@@ -109,11 +110,15 @@ class MicroBatcher:
         sizes = list(map(self.task.size, local.examples))
         groups = cut(sizes, self.limit, packed=self.task.network.packs)
         local.micro_batches = [self.task.collate([local.examples[index] for index in group]) for group in groups]
+        local.counts = [sum(self.task.count(local.examples[index]) for index in group) for group in groups]
         local.largest_divisible = max((sum(sizes[i] for i in group) for group in groups if len(group) > 1), default=0)
 
-    def _backward(self, batch: Any, factor: Tensor, more_roots: Callable[[], list[Tensor]]) -> Tensor:
+    def _backward(self, batch: Any, terms: int, factor: Tensor, more_roots: Callable[[], list[Tensor]]) -> Tensor:
         total, output, gradient = self._forward(batch, factor)
         roots = more_roots()
+        if (router_loss := self.task.network.take_router_loss()) is not None:
+            total = total + terms * router_loss.detach()
+            roots = [terms * factor * router_loss, *roots] if router_loss.requires_grad else roots
         torch.autograd.backward([output, *roots], [gradient, *map(torch.ones_like, roots)])
         return total
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from launcher.api import Config
 from retorta_ml.context import Allocation, Reporter
+from retorta_ml.data.token_cache import tokenize
+from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.distributed import ranks
 from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.models.loading import UNTRAINED_FROM
@@ -28,10 +30,12 @@ class Refit:
         self._allocation, self._reporter = allocation, reporter
         self._decider = Decider(task, limit, config, allocation, reporter)
         self._obstacle = "refit.mode=never" if config.refit.mode == "never" else task.obstacle_to_growth()
+        if not hasattr(task.model.tokenizer, "backend_tokenizer"):
+            self._obstacle = self._obstacle or "this tokenizer has no tokenizer.json, which is what grows"
         self._start_size = len(task.model.tokenizer)
         self._steps: list[int] = []
         if (every := config.refit.every_samples) and not self._obstacle:
-            batch_size, schedule = config.train.batch_size, plan_schedule(config.train, task.splits.train_count)
+            batch_size, schedule = config.train.batch_size, plan_schedule(config.train, self._count_examples())
             marks = range(every, (schedule.total_steps - 1) * batch_size + 1, every)
             self._steps = sorted({-(-mark // batch_size) for mark in marks})
             del self._steps[max(config.refit.new_tokens // _LEAST_TOKENS_IN_A_ROUND - 1, 1) :]
@@ -40,17 +44,22 @@ class Refit:
     def has_later_rounds(self) -> bool:
         return bool(self._steps) and not self._obstacle
 
-    def before_training(self) -> int:
-        """Hold the first round. Return the first token that the model has not been trained on."""
+    def before_training(self, unlearned: Sequence[int] = ()) -> int:
+        """Hold the first round. Return the first token that the model has not been trained on.
+
+        The rows of the `unlearned` tokens are trained with the new ones.
+        """
         model, network = self._model, self._task.network
         if self._round(0).harms:
             self._obstacle = "growth made this model worse before training"
         elif self._steps:  # now, so that the optimizer's state never has to change shape
             network.reserve_rows(len(model.tokenizer), self._start_size + self._settings.new_tokens)
         untrained_from: int = vars(network.module.config).pop(UNTRAINED_FROM, self._start_size)
-        if len(model.tokenizer) > untrained_from or self.has_later_rounds:
-            model.base_is_altered = True
-            network.new_rows = NewRows(network.tables, untrained_from, alone=model.adapter is not None)
+        if (is_grown := len(model.tokenizer) > untrained_from or self.has_later_rounds) or unlearned:
+            model.base_is_altered |= is_grown
+            first = untrained_from if is_grown else network.rows
+            earlier = [token for token in unlearned if token < first]
+            network.new_rows = NewRows(network.tables, first, alone=model.adapter is not None, earlier=earlier)
         self._warn_of_unknown()
         return untrained_from
 
@@ -68,6 +77,15 @@ class Refit:
             self._install(growth)
         if growths:
             self._tokenize()
+
+    def _count_examples(self) -> int:
+        """Long text has more than it has rows."""
+        splits, family = self._task.splits, self._task.network.family
+        if splits.shape not in ("text", "messages"):
+            return splits.train_count
+        encoder = Encoder(self._model.tokenizer, family, self._config.data.max_length, long=splits.long)
+        with ranks.in_order(min(ranks.own(), 1), 2):  # the others find rank 0's tokens in the cache
+            return max(len(tokenize(splits.train, encoder, self._allocation.cache_dir)), splits.train_count)
 
     def _decide(self, step: int) -> Decision:
         if not (decision := self._recall(step)):
@@ -131,7 +149,8 @@ class Refit:
     def _warn_of_unknown(self) -> None:
         splits = self._task.splits
         texts = bounded_corpus(itertools.chain(texts_of(splits.sample), texts_of(splits.valid)), 500)
-        if count := count_unknown(self._model.tokenizer.backend_tokenizer, texts):
+        backend = getattr(self._model.tokenizer, "backend_tokenizer", None)
+        if backend and (count := count_unknown(backend, texts)):
             message = (
                 f"The tokenizer cannot write {count:,} pieces of {len(texts):,} sampled texts, so the model will "
                 "neither read nor produce them: the refit mends those of the training split, or of a teacher's."

@@ -14,8 +14,9 @@ from retorta_ml.data.examples import Example
 from retorta_ml.data.tokenizing import IGNORED, Encoder
 from retorta_ml.generation.answering import Answerer
 from retorta_ml.generation.choosing import Decoding, Sampler
-from retorta_ml.models.loading import Model, add_lora
+from retorta_ml.models.loading import Model
 from retorta_ml.models.locate import ModelFiles
+from retorta_ml.models.lora import Lora, add_lora
 from retorta_ml.models.network import Network
 
 NEW_TOKENS = 40
@@ -118,7 +119,7 @@ def test_an_adapter_is_heeded(tmp_path):
     model = make("llama", tmp_path)
     answerer = Answerer(model, 64, Decoding(NEW_TOKENS))
     before = answers_by_row(answerer, prompts_for(answerer))
-    add_lora(model.network.module, model.files, 4)
+    add_lora(model.network.module, model.files.family, Lora(4))
     for name, weight in model.network.module.named_parameters():
         if "lora_B" in name:
             weight.data.normal_()

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+import architectures
 import tiny
 from gpus import NEEDS_CUDA, losses
-from support import events_of
+from support import events_of, write_jsonl
 
 pytestmark = NEEDS_CUDA
 
@@ -80,6 +81,23 @@ def test_each_method_follows_the_cpus_curve_through_a_stop(train, caplog, monkey
 def test_on_policy_steps_and_another_tokenizer_follow_the_cpus_curve(train, words):
     words = *distilling("gpt2"), *words.split(), "train.precision=fp32", "train.batch_size=3"
     assert losses(train(*words, "device=cuda")) == pytest.approx(losses(train(*words)), rel=TOLERANCES["fp32"])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_preferences_follow_the_cpus_curve(train, tmp_path, precision):
+    rows = [{"prompt": row["prompt"], "chosen": row["response"], "rejected": "Não."} for row in tiny.sample_rows()]
+    words = "job=dpo", "job.model={llama}", f"data.train={write_jsonl(tmp_path / 'pairs.jsonl', rows)}", *SHORT
+    on_gpu = train(*words, "device=cuda", f"train.precision={precision}")
+    assert losses(on_gpu) == pytest.approx(losses(train(*words)), rel=TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "mamba", "gemma3"])
+def test_other_architectures_follow_the_cpus_curve(train, tmp_path, kind):
+    for part in (architectures.build(kind), tiny.make_tokenizer()):
+        part.save_pretrained(tmp_path / kind)
+    words = "job=finetune", f"job.model={tmp_path / kind}", *SHORT, "train.batch_size=2", "train.micro_batch=1"
+    words += ("data.max_length=24",)
+    assert losses(train(*words, "device=cuda")) == pytest.approx(losses(train(*words)), rel=TOLERANCES["bf16"])
 
 
 def test_a_padded_vocabulary_is_saved_at_its_true_size(train):

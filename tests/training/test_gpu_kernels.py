@@ -14,7 +14,7 @@ from retorta_ml.memory.micro_batches import MicroBatchLimit
 from retorta_ml.models import chunks
 from retorta_ml.models.compiler import set_up_compiler
 from retorta_ml.models.head import ChunkedLoss, Head, label_loss
-from retorta_ml.models.loading import add_lora
+from retorta_ml.models.lora import Lora, add_lora
 from retorta_ml.models.network import Network
 from retorta_ml.tasks.divergences import DistillationLoss
 from retorta_ml.training.micro_batching import MicroBatcher
@@ -154,7 +154,7 @@ def test_the_gradient_of_a_frequent_token_is_summed_in_fp32():
 
 def test_lora_casts_no_activation_to_fp32_but_in_the_norms():
     model = tiny.make_model("llama").to("cuda", torch.bfloat16)
-    add_lora(model, type("Files", (), {"family": "causal"}), 4)
+    add_lora(model, "causal", Lora(4))
     network = Network(model, "causal", torch.bfloat16, 64)
     with Operations() as seen:
         network.features(network.collate([network.example(20, 0)]))

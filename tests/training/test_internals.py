@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 import tiny
 from retorta_ml.models.attention import PACKED_ATTENTION
 from retorta_ml.models.compiler import set_up_compiler
-from retorta_ml.models.loading import add_lora
+from retorta_ml.models.lora import Lora, add_lora
 from retorta_ml.models.network import Network
 from support import ROOT
 
@@ -51,7 +51,7 @@ def test_peft_names_its_weights_and_casts_as_we_expect():
 
     model = AutoModelForSequenceClassification.from_config(tiny.make_model("bert").config)
     size = model.num_parameters()
-    add_lora(model, type("Files", (), {"family": "classifier"}), 4)
+    add_lora(model, "classifier", Lora(4))
     assert Network(model, "classifier", torch.float32, 64).size() == size
     assert {layer.cast_input_dtype_enabled for layer in model.modules() if hasattr(layer, "lora_A")} == {False}
 

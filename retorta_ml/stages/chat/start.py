@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.api import Chat, Config, JobError, RequestError
 from retorta_ml.context import first_line
+from retorta_ml.models.languages import answer_in_target_language, check_languages
 from retorta_ml.models.locate import ModelFiles, locate
 from retorta_ml.stages.chat import terminal
 from retorta_ml.stages.chat.cost import Cost, estimate_cost
 from retorta_ml.stages.inference_checks import NEW_TOKENS
+from retorta_ml.stages.inputs import as_configured
 
 if TYPE_CHECKING:
     from retorta_ml.generation.conversation import Conversation
@@ -23,14 +25,15 @@ def chat(config: Config, settings: Any, options: Chat, key: str = "model") -> in
     """Talk to the model that the setting `job.KEY` names. Return the command's exit status."""
     name, quantize = getattr(settings, key), settings.quantize
     _check_packages()
-    files = locate(name, "model", download=False)
+    files = as_configured(locate(name, "model", download=False), config.data)
+    check_languages(files, config.data, files.name)
     _check_model(files, settings, options)
     cost = estimate_cost(files, quantize)
     device, precision = _choose_device(config, files, cost, options)
     if options.on_login_node and cost.is_large(_VALUE_BYTES[precision]) and not _may_load(cost, precision, options):
         return 1
     with contextlib.redirect_stdout(sys.stderr):  # where a library prints, the answers must stay alone
-        files = locate(name, "model", pin=files.pin if files.revision else None)
+        files = as_configured(locate(name, "model", pin=files.pin if files.revision else None), config.data)
         conversation = _load(files, config, settings, options, device, precision)
     if sys.stdin.isatty() and sys.stdout.isatty():
         return terminal.converse(conversation, config.data)
@@ -111,6 +114,7 @@ def _load(
         raise JobError(f"{files.name} does not load ({first_line(error)}): check its files and the memory.") from None
     network = Network(weights, files.family, DTYPES[precision], max_length)
     model = Model(files, network, files.load_tokenizer(trust_remote_code=trusts), files.labels, quantize)
+    answer_in_target_language(weights, model.tokenizer)
     asked = config.generate
     decoding = Decoding(asked.max_new_tokens or NEW_TOKENS, asked.temperature, asked.top_p, config.seed)
     return Conversation(Answerer(model, max_length, decoding), options.system)

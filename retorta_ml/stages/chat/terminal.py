@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from launcher.api import Data, detect_encoding
 from retorta_ml.context import harmless
-from retorta_ml.data.cells import clean_text
+from retorta_ml.data.cell_values import clean_text
 
 if TYPE_CHECKING:
     from retorta_ml.generation.conversation import Conversation

@@ -5,12 +5,14 @@ from collections.abc import Collection
 
 from launcher.api import Config, Preflight, RequestError
 from retorta_ml.data.coming import as_predictions
+from retorta_ml.data.examples import label_kind
 from retorta_ml.data.reading import check_alike
 from retorta_ml.models.locate import ModelFiles
 from retorta_ml.models.vocabularies import knows_every_token
 from retorta_ml.stages.checks import check_figures, check_model, check_settings, check_trainable
 from retorta_ml.stages.class_weights import check_class_weights
 from retorta_ml.stages.inputs import DataSample, Teaching, check_labelled, check_labels, check_source, pin_model
+from retorta_ml.stages.token_checks import note_lost_tokens
 from retorta_ml.tasks import DISTILLATION_FIGURES
 
 
@@ -29,6 +31,15 @@ def check_distillation(preflight: Preflight, key: str, teaching: Teaching, *, fi
         )
     if teacher.family == "classifier" and not teacher.labels and (teaching.tune == "never" or not has_labels):
         raise RequestError("The teacher has not been trained to classify: run job=finetune on it first.")
+    if (
+        teacher.label_kind != "class"
+        or config.data.label_kind in ("classes", "score")
+        or (data and label_kind(data.examples) != "class")
+    ):
+        raise RequestError(
+            "Only a classifier that gives each text one class can teach: for scores or several classes, train the "
+            "small model with job=finetune."
+        )
     held_out = {} if data else {name: check_source(preflight, f"data.{name}") for name in _given_held_out(config)}
     judged = data or next(iter(held_out.values()), None)
     if config.data.unlabeled:
@@ -38,7 +49,9 @@ def check_distillation(preflight: Preflight, key: str, teaching: Teaching, *, fi
     check_model(preflight, teaching.key, data, is_teacher=True)
     if not layers:
         check_model(preflight, key, data)
-    check_trainable(config, student, is_cut=bool(layers))
+    else:
+        note_lost_tokens(preflight, teacher, data)
+    check_trainable(preflight, student, is_cut=bool(layers))
     if layers and layers > (teacher.layers or 0):
         raise RequestError(f"The teacher has {teacher.layers} layers: keep fewer with job.student_layers=.")
     if teacher.labels and teaching.tune != "always":
@@ -77,7 +90,7 @@ def _check_prompts(
     classes = teacher.labels or sorted({example.label for example in known if example.label})
     columns, answered = as_predictions(prompts.examples, classes, config.generate.max_new_tokens, like=known)
     if labelled:
-        return dataclasses.replace(labelled, examples=known + answered)
+        return dataclasses.replace(labelled, examples=known + answered, stand_ins=len(answered))
     for name, sample in held_out.items():
         if not (sample.is_guess or prompts.is_guess):
             check_alike(name, sample.columns, columns, "the teacher's answers")
