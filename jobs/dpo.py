@@ -8,6 +8,8 @@ import dataclasses
 from launcher.api import Config, Estimate, Job, Place, Preflight, setting
 from retorta_ml import api as ml
 
+fetch = ml.fetch
+
 
 @dataclasses.dataclass
 class Settings(ml.TrainingSettings):

@@ -1,6 +1,5 @@
 """The estimate against the loop's tensors, and its inputs against transformers and the real encoder."""
 
-import json
 
 import pytest
 import transformers
@@ -10,7 +9,7 @@ from benchmarks.memory import CASES, MODELS, traced_row
 from retorta_ml.data.examples import Example
 from retorta_ml.data.tokenizing import Encoder
 from retorta_ml.memory.lengths import estimate_lengths
-from retorta_ml.memory.shapes import read_shape
+from retorta_ml.memory.shapes import shape_of
 from retorta_ml.models.locate import ModelFiles
 
 
@@ -26,7 +25,7 @@ def test_the_estimate_is_near_the_traced_peak(model, case):
 def test_parameters_are_counted_from_the_saved_config(kind, tmp_path):
     model = tiny.make_model(kind)
     model.config.save_pretrained(tmp_path)
-    shape = read_shape(json.loads((tmp_path / "config.json").read_text()), tiny.KINDS[kind][1], model.num_parameters())
+    shape = shape_of(ModelFiles(kind, tmp_path, None), None)
     matrices = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
     assert shape.parameters == pytest.approx(matrices, rel=0.04)
 

@@ -158,8 +158,8 @@ def test_nothing_is_refused_on_a_guess(retorta):
     unknown_card = plan(retorta, one_card(retorta, "null"), model(retorta, LLAMA_70B))
     assert unknown_card["settings"]["train.lora_rank"] == 0
     assert "gpu_memory would tell" in unknown_card["notes"][-1]
-    shapeless = model(retorta, {"model_type": "novel"}, complete=True)
-    assert "No plan" in retorta(*words, shapeless, "--dry-run").stdout
+    shapeless = model(retorta, {"model_type": "novel", "auto_map": {}}, complete=True)
+    assert "No plan" in retorta(*words, shapeless, "job.trust_remote_code=true", "--dry-run").stdout
 
 
 def test_mem_follows_the_need_unless_it_was_set(retorta):

@@ -95,7 +95,8 @@ def distillation(folder, teacher_kind, **options):
         models.append(Model(ModelFiles(name, folder / name, None), network, tokenizer, None))
     rows = [row for row in tiny.sample_rows() if "ã" in row["response"]][:5]
     split = Split("train", "five", [Example(**row) for row in rows])
-    splits = mock.MagicMock(shape="pair", __iter__=lambda _: iter([split]))
+    splits = mock.MagicMock(shape="pair", long="auto", __iter__=lambda _: iter([split]))
+    splits.without_training_examples.return_value = splits
     task = Distillation(*models, splits, **options)
     task.tokenize(128, folder, mock.Mock())
     return task, *plain, rows
