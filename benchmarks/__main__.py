@@ -21,6 +21,7 @@ def commands(data: Path, work: Path) -> dict[str, list[object]]:
     return {
         "launching": ["launching"],
         "submitting": ["submitting", "--data", data / "portuguese/train.jsonl"],
+        "scale": ["scale"],
         "chaos": ["chaos", "tiny", work / f"chaos-{time.time():.0f}"],
         "speed": ["speed", data / "gsm8k/train.jsonl"],
         "generation": ["generation", "speed", data / "instructions/instructions.json"],

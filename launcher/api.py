@@ -11,11 +11,13 @@ from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
 from launcher.config.units import format_bytes, parse_mib
+from launcher.contents import file_digest
 from launcher.errors import JobError, MissingInput, RequestError, Stopped, Transient, is_out_of_gpu_memory, suggest
 from launcher.files import remove_drafts, whole_folder
 from launcher.node.budget import Memory
 from launcher.requests.hooks import Chat, Estimate, Place, Preflight
 from launcher.results.lineup import read_lineup
+from launcher.runs.cache import trim_cached, use_cached
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
 from launcher.text import detect_encoding
@@ -40,6 +42,7 @@ __all__ = [
     "Train",
     "Transient",
     "detect_encoding",
+    "file_digest",
     "format_bytes",
     "get_run",
     "is_out_of_gpu_memory",
@@ -51,5 +54,7 @@ __all__ = [
     "submit",
     "suggest",
     "sweep",
+    "trim_cached",
+    "use_cached",
     "whole_folder",
 ]

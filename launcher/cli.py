@@ -4,14 +4,16 @@ import os
 import sys
 
 from launcher.commands.parser import make_parser, split_verb
+from launcher.credentials import hide_secrets
 from launcher.errors import RequestError
+from launcher.text import printable
 
 
 def main(argv: list[str]) -> int:
     try:
         return _dispatch(argv or ["--help"])
     except RequestError as error:
-        print(f"retorta: {error}", file=sys.stderr)
+        print(f"retorta: {printable(hide_secrets(str(error)), keep_lines=True)}", file=sys.stderr)
         return 2
     except ModuleNotFoundError as error:  # as after an upgrade
         fix = "run `./retorta env +cluster=NAME` again, or install it with pip"
@@ -22,6 +24,9 @@ def main(argv: list[str]) -> int:
     except BrokenPipeError:  # as in `retorta logs NAME | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except OSError as error:
+        print(f"retorta: {error}: check that path, its permissions and its disk.", file=sys.stderr)
+        return 2
 
 
 def _dispatch(argv: list[str]) -> int:

@@ -20,7 +20,7 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
-from launcher.runs import folder
+from launcher.runs import events, folder, sweeps
 from launcher.runs.follow import watch
 from launcher.runs.status import Status, read_status
 
@@ -50,14 +50,17 @@ class Run:
 
     def status(self) -> Status:
         """What `retorta status NAME --json` prints, with `state`, `step`, `cause` and `metrics`."""
+        self._folder.manifest()  # refuses a run that is gone, or of a newer format
         return read_status(self._folder)
 
     def config(self) -> Config:
         return self._folder.config()
 
-    def events(self, event: str | None = None) -> list[dict[str, Any]]:
-        """All, or those of one kind, such as `step` or `eval`."""
-        return [found for found in self._folder.events() if event in (None, found["event"])]
+    def events(self, event: str | None = None, *, most: int | None = None) -> list[dict[str, Any]]:
+        """All, or those of one kind, such as `step` or `eval`. With `most`, about so many of a kind, evenly spaced."""
+        if most:
+            return list(self._folder.spaced_events(most, (event,) if event else None))
+        return list(events.stream(self._folder.events_file, event))
 
     def log(self) -> str:
         return files.read_tail(self._folder.log_file, self._folder.log_size())
@@ -100,7 +103,7 @@ def get_run(name: str, runs_dir: str | os.PathLike[str] = "runs") -> Run:
 def list_runs(name: str | None = None, runs_dir: str | os.PathLike[str] = "runs") -> list[Run]:
     """The points of the sweep of that name, or else all runs, oldest first."""
     path = Path(runs_dir).expanduser().resolve()
-    return [Run(run.path) for run in (folder.find_runs(path, name) if name else folder.list_runs(path))]
+    return [Run(run.path) for run in (sweeps.find_runs(path, name) if name else folder.list_runs(path))]
 
 
 def _words(settings: Sequence[str], command: Sequence[str]) -> list[str]:

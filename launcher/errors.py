@@ -13,6 +13,10 @@ class MissingInput(RequestError):
     """A file or model cannot be found from this machine, though another machine might have it."""
 
 
+class Damaged(RequestError):
+    """A run or a sweep cannot be read, which is no reason to refuse the others."""
+
+
 class JobError(Exception):
     """A job cannot go on, for a cause that needs no traceback."""
 

@@ -5,9 +5,10 @@ import json
 import math
 import os
 import shutil
+import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,18 @@ def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
     draft = draft_beside(path)
     try:
         draft.write_text(text, encoding="utf-8")
+        _sync(draft)  # or a node's crash could leave the name without the content
         if exclusive:
             _link_once(draft, path)
         else:
             draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as written:
+        os.fsync(written.fileno())
 
 
 def _link_once(source: Path, path: Path) -> None:
@@ -40,7 +47,8 @@ def _link_once(source: Path, path: Path) -> None:
 
 
 def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n", exclusive=exclusive)
+    text = json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+    write_text(path, text.encode(errors="backslashreplace").decode(), exclusive=exclusive)  # a name need not be UTF-8
 
 
 def finite_or_null(value: Any) -> Any:
@@ -64,6 +72,15 @@ def read_json(path: Path, tries: int = 5) -> Any:
         return read_json(path, tries - 1)
 
 
+def read_object(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged, for a record that can be done without."""
+    try:
+        found = read_json(path)
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
 def read_tail(path: Path, max_bytes: int, start: int = 0) -> str:
     """The end of a text file, from no earlier than byte `start`; empty if there is no such file."""
     try:
@@ -85,8 +102,9 @@ def whole_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
     try:
         yield draft
         for file in filter(Path.is_file, draft.rglob("*")):
-            with file.open("rb") as written:
-                os.fsync(written.fileno())  # or a node's crash could leave the name without the content
+            if file.suffix == ".safetensors" and not file.is_symlink() and file.stat().st_nlink == 1:
+                file.chmod(draft.stat().st_mode & 0o666)  # they are written for their owner alone, whatever the umask
+            _sync(file)
         if replace and path.exists():
             path.rename(replaced)
         try:
@@ -103,3 +121,32 @@ def remove_drafts(folder: Path) -> None:
     """Free the folders that a killed writer left in `folder`."""
     for draft in folder.glob(f"{DRAFT_PREFIX}*"):
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def remove(path: Path) -> None:
+    """A file, a folder, or a link but never what it leads to."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def size_of(path: Path, *, with_shared: bool = True) -> int:
+    """No link is followed. Removing a file with hard links elsewhere frees nothing."""
+    return total_size([path], with_shared=with_shared)
+
+
+def total_size(paths: Iterable[Path], *, with_shared: bool = True) -> int:
+    """Of them all together, each file counted once. A live run's files may come and go meanwhile."""
+    sizes: dict[int, int] = {}
+    other_names: dict[int, int] = {}
+    unseen = list(paths)
+    while unseen:
+        with suppress(OSError):
+            status = (path := unseen.pop()).lstat()
+            if stat.S_ISDIR(status.st_mode):
+                unseen += path.iterdir()
+            elif stat.S_ISREG(status.st_mode):
+                sizes[status.st_ino] = status.st_size
+                other_names[status.st_ino] = other_names.get(status.st_ino, status.st_nlink) - 1
+    return sum(size for inode, size in sizes.items() if with_shared or other_names[inode] <= 0)

@@ -1,5 +1,6 @@
 """Where Retorta's own files are, in a checkout and in an installation."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,11 @@ def shipped(folder: str) -> Path:
     """`conf`, `envs` or `slurm_templates`: inside the package in a wheel, beside it in a checkout."""
     installed = PACKAGE / folder
     return installed if installed.is_dir() else IMPORT_ROOT / folder
+
+
+def state_folder() -> Path:
+    """What Retorta keeps between commands. All of it may be deleted."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "retorta")
 
 
 def forget_working_folder() -> None:

@@ -39,6 +39,7 @@ def main() -> None:
         if not run.exists():
             freeze.Freezer().create(request, run)
         elif not run.has_completed():
+            run.mend_state()
             freeze.update(request.config, run)  # this may be a new script, with more memory or time
     except RequestError as error:
         print(f"retorta: {error}", file=sys.stderr)
@@ -48,7 +49,7 @@ def main() -> None:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     os.chdir(run.code_dir)
-    os.execve(sys.executable, frozen_command("supervisor", run), frozen_environment(os.environ))
+    os.execve(sys.executable, frozen_command("supervisor", run, run.birth()), frozen_environment(os.environ))
 
 
 if __name__ == "__main__":

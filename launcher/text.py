@@ -1,9 +1,12 @@
-"""Naming the encoding of a file that a person saved."""
+"""Users' text: the encoding of a file that a person saved, and what a terminal may be shown of it."""
+
+import re
 
 from launcher.errors import RequestError
 
 # With any encoding to choose from, chardet mistakes many short files. Without ASCII, it calls ASCII Windows-1252.
 _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac-roman")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def detect_encoding(content: bytes) -> str:
@@ -19,3 +22,9 @@ def parse_encoding(name: str, key: str) -> None:
         "a".encode(name)
     except (LookupError, ValueError):
         raise RequestError(f"{key}={name} is not a text encoding: give one such as utf-8, cp1252 or cp850.") from None
+
+
+def printable(text: str, *, keep_lines: bool = False) -> str:
+    """Without the characters that would command a terminal."""
+    lines = text.split("\n") if keep_lines else [text]
+    return "\n".join(_CONTROL.sub(lambda match: repr(match[0])[1:-1], line) for line in lines)

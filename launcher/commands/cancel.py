@@ -12,6 +12,7 @@ from launcher.commands.arguments import add_run_arguments, select_runs
 from launcher.commands.output import print_json
 from launcher.errors import RequestError
 from launcher.runs.folder import RunFolder
+from launcher.runs.state import is_alive, read_record
 from launcher.runs.status import Status, read_statuses
 from launcher.slurm.tools import call
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs, were_named = select_runs(args.runs)
+    runs, were_named = select_runs(args.runs, with_damaged=True)
     if not were_named:
         raise RequestError("Name the run to cancel: `retorta status` lists them.")
     statuses = read_statuses(runs)
@@ -58,17 +59,21 @@ def _cancel_on_slurm(statuses: list[Status]) -> None:
         run, job_id = RunFolder(Path(status.path)), status.slurm_job_id
         before = sum(attempt.slurm_job_id != job_id for attempt in run.attempts())
         run.save_submission(
-            dataclasses.replace(run.submission(), slurm_job_id=job_id, attempts_before=before, cancelled=True)
+            dataclasses.replace(
+                run.submission(), slurm_job_id=job_id, attempts_before=before, cancelled=True, waiter=None
+            )
         )
 
 
 def _cancel_here(status: Status) -> None:
-    if status.state == "pending":
-        run = RunFolder(Path(status.path))
-        run.save_submission(dataclasses.replace(run.submission(), cancelled=True))
-        return
-    attempt = status.attempts[-1]
-    if attempt.node != socket.gethostname():
+    run, attempt = RunFolder(Path(status.path)), status.attempts[-1] if status.state == "running" else None
+    if read_record(run).is_being_queued:
+        raise RequestError(f"Slurm has not said whether it took {status.name}: try again in a minute.")
+    if attempt and attempt.node != socket.gethostname():
         raise RequestError(f"{status.name} runs on {attempt.node}: cancel it from there.")
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(attempt.pid, signal.SIGTERM)
+    with contextlib.suppress(*[OSError] * bool(attempt)):  # the signal does without a disk
+        run.save_submission(dataclasses.replace(run.submission(), cancelled=True))
+    # Read again: one that waited may have begun before it could see that.
+    if (attempt := read_record(run).attempt) and is_alive(run, attempt) and attempt.node == socket.gethostname():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(attempt.pid, signal.SIGTERM)

@@ -18,8 +18,9 @@ from launcher.node.libraries import set_library_defaults
 from launcher.requests.hooks import Chat
 from launcher.requests.job_code import BUILT_IN, JobCode
 from launcher.requests.request import settle
-from launcher.runs.folder import RunFolder, find_sweep, list_runs
+from launcher.runs.folder import RunFolder, list_runs
 from launcher.runs.status import read_statuses
+from launcher.runs.sweeps import find_sweep
 from launcher.slurm.tools import is_configured, on_compute_node
 
 EXAMPLES = """\

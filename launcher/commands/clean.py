@@ -4,12 +4,13 @@ import argparse
 from pathlib import Path
 
 from launcher.commands.arguments import add_run_arguments, select_runs, split_words
-from launcher.commands.output import print_json
-from launcher.config.units import format_bytes
-from launcher.results.cleaning import Item, remove, size_of, survey
+from launcher.commands.output import format_size, print_json
+from launcher.files import DRAFT_PREFIX, size_of
+from launcher.results.cleaning import Item, delete, set_aside, survey
 from launcher.results.history import read_histories
 from launcher.results.tables import format_table
-from launcher.runs.folder import CACHE_FOLDER, list_runs
+from launcher.runs.family import runs_around
+from launcher.runs.lock import changing_runs
 
 EXAMPLES = """\
   retorta clean                      show what would go: completed runs' checkpoints, and the caches
@@ -27,22 +28,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    items = _survey(args.runs, stopped=args.stopped)
+    runs, were_named = select_runs(args.runs, with_damaged=True)
+    runs_dir = split_words(args.runs)[0]
+
+    def look() -> list[Item]:
+        around = runs_around([runs_dir, *(run.path.parent for run in runs)])
+        all_runs = read_histories([*runs, *around])
+        return survey(all_runs[: len(runs)], all_runs, None if were_named else runs_dir, stopped=args.stopped)
+
     sizes = {
         item: size
-        for item in items
-        if (size := size_of(item.path, with_shared=False)) or size_of(item.path) or item.path.is_symlink()
+        for item in look()
+        if (size := size_of(item.path, with_shared=False)) or size_of(item.path) or _is_worth_showing(item.path)
     }
     removable = [item for item in sizes if not item.kept_because]
     if not args.json:
         _print_table(sizes, "remove" if args.yes else "would remove")
     if args.yes and removable:
         # Measuring can take minutes on a network file system, and a run may have been continued meanwhile.
-        still = set(_survey(args.runs, stopped=args.stopped))
-        removable = [item for item in removable if item in still]
-        for item in removable:
-            remove(item)
-    total = _format_size(sum(sizes[item] for item in removable))
+        with changing_runs(runs_dir if not were_named else runs[0].path.parent):
+            still = set(look())
+            removable = [item for item in removable if item in still]
+            drafts = [set_aside(item.path) for item in removable]
+        for draft in drafts:
+            delete(draft)
+    total = format_size(sum(sizes[item] for item in removable))
     if args.json:
         for item, size in sizes.items():
             shown = {"path": str(item.path), "bytes": size, "kept_because": item.kept_because}
@@ -54,20 +64,15 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _survey(words: list[str], *, stopped: bool) -> list[Item]:
-    runs, were_named = select_runs(words)
-    runs_dir = split_words(words)[0]
-    folders = dict.fromkeys([runs_dir, *(run.path.parent for run in runs)])
-    all_runs = read_histories([*runs, *(run for folder in folders for run in list_runs(folder))])
-    cache = runs_dir / CACHE_FOLDER if runs and not were_named else None
-    return survey(all_runs[: len(runs)], all_runs, cache, stopped=stopped)
+def _is_worth_showing(empty: Path) -> bool:
+    return empty.is_symlink() or (empty.name.startswith(DRAFT_PREFIX) and empty.exists())
 
 
 def _print_table(sizes: dict[Item, int], verb: str) -> None:
     rows = [
         [
             "keep" if item.kept_because else verb,
-            _format_size(sizes[item]),
+            format_size(sizes[item]),
             str(item.path).removeprefix(f"{Path.cwd()}/"),
             item.kept_because or "",
         ]
@@ -75,7 +80,3 @@ def _print_table(sizes: dict[Item, int], verb: str) -> None:
     ]
     if rows:
         print(format_table(rows, right_aligned={1}), end="\n\n", flush=True)
-
-
-def _format_size(size: int) -> str:
-    return format_bytes(size) if size >= 2**20 else f"{size / 1024:.0f} KiB"

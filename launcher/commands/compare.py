@@ -13,7 +13,8 @@ from launcher.results.formats import format_for_terminal, format_latex, format_m
 from launcher.results.groups import group_over
 from launcher.results.history import History, read_histories
 from launcher.results.layout import lay_out_groups, lay_out_runs
-from launcher.results.tables import format_csv, printable
+from launcher.results.tables import format_csv
+from launcher.text import printable
 
 EXAMPLES = """\
   retorta compare                              every run that has been evaluated
@@ -82,17 +83,9 @@ def _select(args: argparse.Namespace) -> list[History]:
     runs, were_named = select_runs(args.runs)
     histories = read_histories(runs)
     if not were_named:
-        rows = compare(list(filter(_is_readable, histories)), args.by).rows
+        rows = compare(histories, args.by).rows
         judged = {row.name for row in rows if row.figures}
         histories = [history for history in histories if history.name in judged and not history.settings["debug"]]
     if not histories:
         raise RequestError("No run here has been evaluated: name the runs, or add runs_dir=FOLDER.")
     return histories
-
-
-def _is_readable(history: History) -> bool:
-    try:
-        return bool(history.config)
-    except RequestError as error:
-        print(printable(f"{history.name} is left out. {error}"), file=sys.stderr)
-        return False

@@ -17,7 +17,8 @@ from launcher.config.sources import GROUP_DEFAULTS, default_job, options_of
 from launcher.environments import ACTIONS
 from launcher.errors import RequestError
 from launcher.requests.job_code import build_settings, find_job
-from launcher.runs.folder import list_runs, list_sweeps
+from launcher.runs.folder import list_runs
+from launcher.runs.sweeps import list_sweeps
 
 EXAMPLES = """\
   eval "$(retorta completion bash)"      in ~/.bashrc
@@ -51,7 +52,7 @@ _retorta() {
 }
 compdef _retorta retorta
 """
-_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "chat", "export", "clean")
+_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "chat", "export", "clean", "rm")
 _WITH_KEYS = (None, "plan", "data", "script", "fetch", "env", "doctor", "resume", "export")
 
 

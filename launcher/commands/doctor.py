@@ -13,7 +13,7 @@ from launcher.doctor import hub, login
 from launcher.doctor.login import Finding
 from launcher.doctor.probe_jobs import probe_nodes
 from launcher.errors import RequestError
-from launcher.requests.request import refuse_tokens, settle
+from launcher.requests.request import refuse_secrets, settle
 from launcher.slurm.partitions import query_partitions
 
 EXAMPLES = """\
@@ -36,7 +36,7 @@ def main(args: argparse.Namespace) -> int:
         raise RequestError(
             "doctor checks a cluster: name one, as in +cluster=carbono, or describe yours with `retorta init NAME`."
         )
-    refuse_tokens(dataclasses.asdict(config))
+    refuse_secrets(dataclasses.asdict(config))
     seconds = None if args.login_only else parse_seconds(args.wait_for, "--wait-for")
     findings, place = [], ""
     for finding in _examine(config, seconds):

@@ -4,7 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
-from launcher.commands.arguments import add_ranking_argument, split_names_from_settings
+from launcher.commands.arguments import add_ranking_argument, sound_runs, split_names_from_settings
 from launcher.commands.launch import launch
 from launcher.commands.output import conclude_run, messages_aside
 from launcher.config.compose import compose
@@ -12,7 +12,7 @@ from launcher.config.overrides import format_setting
 from launcher.errors import RequestError
 from launcher.results.comparison import compare
 from launcher.results.history import History, read_histories
-from launcher.runs.folder import find_runs
+from launcher.runs.sweeps import find_runs
 
 EXAMPLES = """\
   retorta export teacher                        to exports/teacher, on this machine
@@ -37,7 +37,7 @@ def main(args: argparse.Namespace) -> int:
     runs_dir, names, settings = split_names_from_settings(args.runs, "export")
     if own := next((word for word in settings if re.match(r"\+*(job|job\.name|job\.model|experiment)=", word)), None):
         raise RequestError(f"{own} does not apply to an export, which takes a run's name: drop it.")
-    histories = read_histories([run for name in names for run in find_runs(runs_dir, name)])
+    histories = read_histories(sound_runs([run for name in names for run in find_runs(runs_dir, name, whole=True)]))
     with messages_aside(as_json=args.json):
         source = histories[0] if len(histories) == 1 else _best_of(histories, args.by)
         if source.status.has_stopped:
@@ -59,11 +59,10 @@ def _best_of(histories: list[History], by: str | None) -> History:
         )
     comparison = compare(histories, by)
     best, figure = comparison.rows[0], comparison.by
+    if figure and not figure.better:
+        raise RequestError(comparison.describe_ranking())
     if not (best.rank and figure):
         raise RequestError("None of these runs has completed with a figure to rank it by: name one run.")
-    if not figure.better:
-        name = figure.name
-        raise RequestError(f"Is a high {name} good, or a low one? Say so with --by {name}:max or --by {name}:min.")
     ranked = sum(bool(row.rank) for row in comparison.rows)
     print(f"{best.name} is the best of {ranked}, with {figure.name} {figure.format(best.figures[figure.name])}.")
     for note in (*comparison.verdicts()[:1], *(caveat.text for caveat in comparison.caveats())):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,17 @@ from launcher.config.compose import compose
 from launcher.config.overrides import split_override
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
-from launcher.requests.checker import Checker, check_machine, locate
+from launcher.requests.checker import Checker, check_machine, describe_unapplied, locate
 from launcher.requests.request import Request, with_job_defaults
 from launcher.requests.resources import describe_resources
 from launcher.requests.sweep import CheckedSweep, check_sweep
 from launcher.runs.folder import RunFolder
+from launcher.runs.follow import wait_for_stops
 from launcher.runs.status import needs_start, read_existing
 from launcher.runtime.local import run_here
-from launcher.submission.freeze import render_script
-from launcher.submission.starting import Start, group_for_slurm, render_array, start
+from launcher.submission.freeze import birth_of, render_script
+from launcher.submission.queuing import Start, group_for_slurm, render_array
+from launcher.submission.starting import start
 
 _NOTHING_DONE = "--- dry run: nothing was written or submitted"
 
@@ -57,9 +60,11 @@ def launch(words: list[str], command: Sequence[str] = ()) -> RunFolder:
     checker = Checker(may_download=True)
     request = checker.check(asked)
     request = checker.as_begun(request, run := locate(request))
+    wait_for_stops([run])
     status = read_existing([run]).get(run)
     if status and not needs_start(status):  # nor a plan: here, it may itself be what fills the memory
-        print(*request.notes, f"This run is already {status.state}; name=NEW would start another.", sep="\n")
+        found = f"This run is already {status.state}; name=NEW would start another."
+        print(*request.notes, found, *describe_unapplied(request, run, words), sep="\n")
         return run
     request = checker.plan(request, run)
     for note in request.notes:
@@ -71,7 +76,8 @@ def launch(words: list[str], command: Sequence[str] = ()) -> RunFolder:
 def _sweep(args: argparse.Namespace) -> int:
     if args.cfg:
         raise RequestError("--cfg prints one config: drop -m and give each key one value, or use --dry-run.")
-    checked = check_sweep(args.settings, args.own_command, may_download=not args.dry_run)
+    with messages_aside(as_json=args.json):
+        checked = check_sweep(args.settings, args.own_command, may_download=not args.dry_run)
     if args.dry_run:
         _show_sweep(checked, as_json=args.json)
         return 0
@@ -81,7 +87,8 @@ def _sweep(args: argparse.Namespace) -> int:
         if left := len(checked.points) - len(checked.to_start):
             print(f"{left} point(s) are already completed or under way.")
         starts = [Start.of(checked.points[run].request, run) for run in checked.to_start]
-        run_here(start(starts, checked.sweep, checked.values))
+        command = shlex.join(["retorta", "-m", *args.settings, *["--"] * bool(args.own_command), *args.own_command])
+        run_here(start(starts, checked.sweep, checked.values, command))
     return conclude_sweep(checked.sweep, list(checked.points), wait=args.wait, as_json=args.json)
 
 
@@ -111,7 +118,7 @@ def _describe(request: Request, run: RunFolder) -> dict[str, Any]:
         "notes": request.notes,
         "config": dataclasses.asdict(config),
         "resources": describe_resources(config),
-        "script": render_script(config, run) if config.cluster.scheduler == "slurm" else None,
+        "script": render_script(config, run, birth_of(run)) if config.cluster.scheduler == "slurm" else None,
     }
 
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    run, *others = named_or_newest(args.runs)
+    run, *others = named_or_newest(args.runs, with_damaged=True)
     if others:
         raise RequestError(f"logs prints one run at a time: give one name, such as {run.name}.")
     if args.follow:

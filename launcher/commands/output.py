@@ -10,15 +10,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.config.units import format_bytes
 from launcher.files import finite_or_null
 from launcher.results.caveats import warnings_of
 from launcher.results.history import History
 from launcher.results.lineup import read_lineup
 from launcher.results.summary import describe_answers, describe_lineup, describe_metrics
-from launcher.results.tables import format_table, printable
-from launcher.runs.folder import RunFolder, Sweep
+from launcher.results.tables import format_table
+from launcher.runs.folder import RunFolder
 from launcher.runs.follow import wait_for, watch
 from launcher.runs.status import Status, read_status, read_statuses
+from launcher.runs.sweeps import Sweep
+from launcher.text import printable
 
 
 def print_json(value: Any) -> None:
@@ -29,6 +32,10 @@ def print_json(value: Any) -> None:
 def status_as_json(status: Status) -> dict[str, Any]:
     lineup = read_lineup(Path(status.path))
     return dataclasses.asdict(status) | {"comparison": lineup and lineup.stored}
+
+
+def format_size(size: int) -> str:
+    return format_bytes(size) if size >= 2**20 else f"{size / 1024:.0f} KiB"
 
 
 def command_for(verb: str, run_path: Path) -> str:
@@ -44,6 +51,7 @@ def print_result(status: Status) -> None:
     history = History(run, status)
     print(describe_lineup(history), end="")
     rows = {"run": status.name, "state": status.state, "cause": status.cause, "job id": status.slurm_job_id}
+    rows["it said"] = "\n".join(status.last_lines)
     rows["expected"] = status.expected_start and f"to start at {status.expected_start.replace('T', ' ')}"
     if status.total_steps and (status.is_live or not history.only_answers):
         rows["step"] = f"{status.step} of {status.total_steps}"
@@ -57,10 +65,10 @@ def print_result(status: Status) -> None:
     elif (result := run.result()).exists() and result != history.predictions:
         rows[result.name] = str(result)
     shown = {label: text for label, text in rows.items() if text}
-    for label, text in shown.items():
-        print(f"{label:<{max(map(len, shown))}}  {text}")
-    for warning in warnings_of(history):
-        print(f"{'warning':<{max(map(len, shown))}}  {printable(warning)}")
+    width = max(map(len, shown))
+    for label, text in [*shown.items(), *(("warning", warning) for warning in warnings_of(history))]:
+        indented = printable(text, keep_lines=True).replace("\n", "\n" + " " * (width + 2))
+        print(f"{printable(label):<{width}}  {indented}")
 
 
 @contextlib.contextmanager
@@ -94,8 +102,8 @@ def conclude_sweep(sweep: Sweep, runs: Sequence[RunFolder], *, wait: bool, as_js
     if as_json:
         values = sweep.points()
         points = [status_as_json(status) | {"values": values[status.name]} for status in statuses]
-        print_json({"name": sweep.name, "path": str(sweep.path), "points": points})
-    return int(any(status.has_stopped for status in statuses))
+        print_json({"name": sweep.name, "path": str(sweep.path), "points": points, "missing": sweep.missing()})
+    return int(bool(sweep.missing()) or any(status.has_stopped for status in statuses))
 
 
 def print_points(values: Sequence[dict[str, str]], before: dict[str, list[str]], after: dict[str, list[str]]) -> None:
@@ -114,13 +122,16 @@ def _print_sweep(sweep: Sweep, statuses: list[Status]) -> None:
         "CAUSE": ["" if status.is_live else status.cause or "" for status in statuses],
     }
     print()
-    print_points([values[status.name] for status in statuses], {"NAME": [status.name for status in statuses]}, after)
-    counts = collections.Counter(status.state for status in statuses)
+    print_points(
+        [values.get(status.name, {}) for status in statuses], {"NAME": [status.name for status in statuses]}, after
+    )
+    counts = collections.Counter[str](status.state for status in statuses)
+    counts.update("missing" for _ in sweep.missing())
     print(f"\nsweep  {sweep.name}: {', '.join(f'{count} {state}' for state, count in counts.items())}")
     verb = (
         "resume" if counts["failed"] or counts["cancelled"] else "compare" if set(counts) == {"completed"} else "status"
     )
-    print(f"next   {command_for(verb, sweep.path)}")
+    print(f"next   {printable(sweep.describe_missing() or command_for(verb, sweep.path))}")
 
 
 def _print_changes(runs: Sequence[RunFolder], statuses: list[Status]) -> list[Status]:
@@ -128,7 +139,7 @@ def _print_changes(runs: Sequence[RunFolder], statuses: list[Status]) -> list[St
     for latest in watch(runs):
         for before, now in zip(statuses, latest, strict=True):
             if now.state != before.state:
-                print(f"{now.name} is {now.state}" + (f": {now.cause}" if now.cause else ""), flush=True)
+                print(f"{now.name} is {now.state}" + (f": {printable(now.cause)}" if now.cause else ""), flush=True)
         statuses = latest
     return statuses
 

@@ -18,6 +18,7 @@ VERBS = {
     "chat": "talk to a model, or have it answer line by line",
     "export": "write a result as a standard Hugging Face folder",
     "clean": "free checkpoints and caches",
+    "rm": "delete runs and sweeps that nothing needs",
     "plan": "show the memory that a run needs, and what each partition can do",
     "data": "show how a data file will be read",
     "script": "print an sbatch script that anybody can submit",

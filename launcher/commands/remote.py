@@ -23,7 +23,7 @@ from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
 from launcher.remote.transfer import Uploads, download, send
-from launcher.requests.request import refuse_tokens
+from launcher.requests.request import refuse_secrets
 from launcher.results.plot_folder import check_plot_folder, deliver_plots, describe_plots
 from launcher.results.report import check_replaceable
 
@@ -43,7 +43,7 @@ def main(verb: str | None, words: list[str], command: list[str]) -> int:
     not_for_there = _SAYS_HOW_TO_CONNECT if verb in _KNOW_CLUSTERS else _NAMES_CLUSTER
     kept = [word for word in words if not not_for_there.match(word)]
     args = make_parser(verb).parse_intermixed_args(kept)
-    refuse_tokens({"The command": words + command})
+    refuse_secrets({"The command": words + command})
     cluster = _find_cluster(words)
 
     uploads = Uploads()

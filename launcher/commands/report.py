@@ -5,7 +5,13 @@ import tempfile
 from pathlib import Path
 
 from launcher import files
-from launcher.commands.arguments import add_ranking_argument, add_run_arguments, named_or_newest, split_words
+from launcher.commands.arguments import (
+    add_ranking_argument,
+    add_run_arguments,
+    describe_missing_points,
+    named_or_newest,
+    split_words,
+)
 from launcher.commands.output import print_json
 from launcher.errors import refusing_os_errors
 from launcher.results.comparison import Comparison, compare
@@ -40,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
     if folder:
         check_plot_folder(folder)
     comparison = compare(histories, args.by)
-    page = render_report(title, comparison)
+    page = render_report(title, comparison, describe_missing_points(*split_words(args.runs)) if args.runs else [])
     with refusing_os_errors(f"write {path}", "choose another file with --to"):
         check_replaceable(path)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -14,8 +14,9 @@ from launcher.config.overrides import format_setting
 from launcher.results.caveats import warnings_of
 from launcher.results.history import History, read_histories
 from launcher.results.summary import class_rows, describe_lineup, figure_rows
-from launcher.results.tables import format_table, printable
+from launcher.results.tables import format_table
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
+from launcher.text import printable
 
 EXAMPLES = """\
   retorta show                       the newest run

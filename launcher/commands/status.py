@@ -2,16 +2,17 @@
 
 import argparse
 import time
-from datetime import timedelta
 from pathlib import Path
 
-from launcher.commands.arguments import add_run_arguments, select_runs
+from launcher.commands.arguments import add_run_arguments, select_runs, split_words
 from launcher.commands.output import print_json, print_result, status_as_json
 from launcher.results.history import History
 from launcher.results.tables import format_table
 from launcher.results.usage import usage_rows
 from launcher.runs.folder import Attempt, RunFolder
+from launcher.runs.follow import format_duration
 from launcher.runs.status import Status, read_statuses
+from launcher.text import printable
 
 EXAMPLES = """\
   retorta status                       every run in ./runs
@@ -27,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    runs, were_named = select_runs(args.runs)
+    names = split_words(args.runs)[1]
+    runs, were_named = select_runs(args.runs, with_damaged=not names)
     statuses = read_statuses(runs)
     if args.json:
         for status in statuses:
@@ -47,13 +49,14 @@ def _print_story(status: Status) -> None:
     has_steps = not History(run, status).only_answers
     for attempt in status.attempts:
         began = time.strftime("%m-%d %H:%M", time.localtime(attempt.started))
-        took = f" for {_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
+        took = f" for {format_duration(attempt.ended - attempt.started)}" if attempt.ended else ""
         steps = (
             f", steps {attempt.first_step} to {attempt.last_step}"
             if has_steps and attempt.last_step is not None
             else ""
         )
-        print(f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}")
+        story = f"\nattempt {attempt.number} on {attempt.node}, {began}{took}{steps}\n  {_describe_end(attempt)}"
+        print(printable(story, keep_lines=True))
     if not status.is_live and (usage := usage_rows(run)):
         print(f"\n{format_table(list(usage.items()))}")
 
@@ -70,17 +73,14 @@ def _describe_end(attempt: Attempt) -> str:
     return " ".join(sentences)
 
 
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
-
-
 def _print_table(statuses: list[Status]) -> None:
     rows = [["NAME", "STATE", "JOB", "STEP", "LOSS", "LEFT", "NOTE"]]
     for status in statuses:
         step = f"{status.step}/{status.total_steps}" if status.total_steps else "-"
         loss = "-" if status.loss is None else f"{status.loss:.4f}"
-        left = "-" if status.seconds_left is None else _duration(status.seconds_left)
+        left = "-" if status.seconds_left is None else format_duration(status.seconds_left)
         start = f" Expected at {status.expected_start[5:16].replace('T', ' ')}." if status.expected_start else ""
-        note = " ".join(f"{status.cause or ''}{start}".split())
+        said = f" It ends with: {status.last_lines[-1]}" if status.last_lines else ""
+        note = " ".join(f"{status.cause or ''}{start}{said}".split())
         rows.append([status.name, status.state, status.slurm_job_id or "-", step, loss, left, note])
     print(format_table(rows))

@@ -205,6 +205,12 @@ class Config:
     after: list[str] = setting([], "Runs that must complete first.", affects_result=False)
     throttle: int = setting(4, "Most points of a sweep's job array that run at once.", at_least=1, affects_result=False)
     tensorboard: bool = setting(False, "Also write TensorBoard logs, in `tensorboard/`.", affects_result=False)
+    cache_limit: str = setting(
+        "20G",
+        "Disk for the cache of `runs_dir`; beyond it, what was used longest ago goes when a run ends.",
+        parse=parse_mib,
+        affects_result=False,
+    )
     planned: list[str] = setting(
         [], "Filled in at submission: the keys that were left at `auto`.", choices=METHOD_KEYS, affects_result=False
     )

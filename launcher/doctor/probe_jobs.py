@@ -92,11 +92,11 @@ def _send(asked: Config, partition: str, live: dict[str, LivePartition], slurm_c
     folder = Path(config.runs_dir, ".doctor", quote(partition, safe=""))
     script = render("doctor.sbatch.j2", config, folder=str(folder), python=job_python(config))
     digest = hashlib.sha256(script.encode()).hexdigest()
-    if earlier := files.read_json(folder / "job-id"):
+    if earlier := files.read_object(folder / "job-id"):
         if earlier["script"] == digest:
             return ProbeJob(partition, folder, earlier["id"])
-        if (folder / "job.sbatch").resolve() in (live_jobs := query_queue((), ()).live_by_script):
-            call("scancel", *live_jobs[(folder / "job.sbatch").resolve()])
+        if live_jobs := query_queue((), ()).live_jobs_of((folder / "job.sbatch").resolve()):
+            call("scancel", *live_jobs)
 
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(PACKAGE, folder / "code" / "launcher", ignore=shutil.ignore_patterns("__pycache__"))

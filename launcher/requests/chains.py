@@ -11,7 +11,8 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.errors import JobError, RequestError
 from launcher.requests.hooks import Preflight
-from launcher.runs.folder import RunFolder, find_run, find_runs, find_sweep
+from launcher.runs.folder import RunFolder, find_run
+from launcher.runs.sweeps import find_runs, find_sweep
 
 DATA_KEYS = ("data.train", "data.valid", "data.test", "data.unlabeled")
 _PREFIX = "run:"
@@ -38,7 +39,7 @@ def link_parents(config: Config) -> tuple[Config, dict[str, str]]:
     after: list[RunFolder] = []
     for entry in config.after:
         for name in [entry] if (runs_dir / entry).exists() else filter(None, entry.split(",")):
-            after += find_runs(runs_dir, name)
+            after += find_runs(runs_dir, name, whole=True)
     return _with(config, results, after=list(dict.fromkeys(str(run.path) for run in after))), pins
 
 
@@ -58,7 +59,7 @@ def unfinished_results(config: Config, inputs: Mapping[str, str]) -> dict[str, C
     """The results that are yet to come, of parents and of their parents, with the configs that will make them."""
     unfinished: dict[str, Config] = {}
     for parent in _sources(config, inputs).values():
-        if not parent.has_completed():
+        if parent.exists() and not parent.has_completed():
             making = unfinished[str(parent.result())] = parent.config()
             unfinished |= unfinished_results(making, parent.manifest()["inputs"])
     return unfinished
@@ -66,6 +67,8 @@ def unfinished_results(config: Config, inputs: Mapping[str, str]) -> dict[str, C
 
 def check_in_job(module: ModuleType, config: Config, settings: Any, inputs: Mapping[str, str]) -> None:
     """At submission a parent's result may have been known only by its base, and sbatch by hand waits for nobody."""
+    if replaced := describe_replaced_parent(config, inputs):
+        raise JobError(replaced)
     for parent in parents_of(config, inputs):
         if not parent.has_completed():
             raise JobError(f"It needs {parent.name}, which has not completed: resume that run, and then this one.")
@@ -73,9 +76,21 @@ def check_in_job(module: ModuleType, config: Config, settings: Any, inputs: Mapp
         check(Preflight(config, settings, may_download=False, is_frozen=True))
 
 
+def describe_replaced_parent(config: Config, inputs: Mapping[str, str]) -> str | None:
+    for key, parent in _sources(config, inputs).items():
+        if not parent.exists() or _pin(parent).rpartition("@")[2] != inputs[key].rpartition("@")[2]:
+            what = "is another run than it was at submission" if parent.exists() else "has been deleted"
+            return f"{parent.name}, which {key} names, {what}: put it back, or submit a new run."
+    return None
+
+
+def is_of_parent(pin: object) -> bool:
+    return isinstance(pin, str) and pin.startswith(_PREFIX)
+
+
 def _sources(config: Config, inputs: Mapping[str, str]) -> dict[str, RunFolder]:
     """By key, the runs whose results are used."""
-    results = {key: value for key, value in _values(config).items() if inputs.get(key, "").startswith(_PREFIX)}
+    results = {key: value for key, value in _values(config).items() if is_of_parent(inputs.get(key)) and value}
     return {key: RunFolder(Path(result).parent) for key, result in results.items()}
 
 
@@ -105,5 +120,5 @@ def _check_result(parent: RunFolder, key: str, name: str) -> None:
 
 def _pin(parent: RunFolder) -> str:
     """The same before and after the parent ends, and another for a later run of that name."""
-    birth = hashlib.sha256(str(parent.manifest()["created"]).encode()).hexdigest()[:8]
+    birth = hashlib.sha256(parent.birth().encode()).hexdigest()[:8]
     return f"{_PREFIX}{parent.name}@{birth}"

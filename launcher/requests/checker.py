@@ -5,11 +5,12 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from launcher.config.overrides import format_setting
+from launcher.config.fields import flatten
+from launcher.config.overrides import format_setting, split_override
 from launcher.config.schema import Config
 from launcher.environments.inspection import check_environment
-from launcher.errors import RequestError
-from launcher.requests.identity import Finder, changed_defaults, free_names
+from launcher.errors import Damaged, RequestError
+from launcher.requests.identity import Finder, changed_defaults, free_names, variant_of
 from launcher.requests.job_code import JobCode
 from launcher.requests.planner import plan_request
 from launcher.requests.request import Request, make_request
@@ -17,6 +18,8 @@ from launcher.requests.resources import resolve_resources
 from launcher.runs.folder import RunFolder
 from launcher.slurm.partitions import Live, query_partitions
 from launcher.slurm.tools import is_configured, on_compute_node
+
+_NAMING_KEYS = ("name", "runs_dir", "after")
 
 
 @dataclasses.dataclass
@@ -46,7 +49,7 @@ class Checker:
             f"The run keeps {_as_typed(kept)}, as it began. For today's defaults ({_as_typed(today)}), "
             "start another with name=NEW."
         )
-        return dataclasses.replace(again, identity=request.identity | again.identity)
+        return dataclasses.replace(again, identity=request.identity | again.identity, variant=request.variant)
 
     def plan(self, request: Request, run: RunFolder) -> Request:
         request = plan_request(request, run)
@@ -88,5 +91,42 @@ def locate(request: Request, finder: Finder | None = None) -> RunFolder:
     if request.is_fresh:
         return finder.unused(free_names(name))
     if request.config.name:
-        return finder.named(name, request.identity, request.given)
-    return finder.earlier(request.identity, request.given) or finder.unused(free_names(name))
+        return finder.named(name, request.identity, request.restating)
+    return choose_run(request, finder.earlier(request.identity, request.restating)) or finder.unused(free_names(name))
+
+
+def choose_run(request: Request, alike: list[RunFolder]) -> RunFolder | None:
+    """Among the runs of its identity. Only a point with a variant does not make do with the oldest."""
+    if len(alike) < 2 and not request.variant:
+        return next(iter(alike), None)
+    keys = list(request.variant) or [key for run in alike for key in variant_of(run)]
+    fitting = (run for run in alike if _has_resources_of(request, run, keys))
+    return next(fitting, None if request.variant else alike[0])
+
+
+def _has_resources_of(request: Request, run: RunFolder, keys: list[str]) -> bool:
+    try:
+        variant, stored = variant_of(run), dict(flatten(run.stored_config()))
+    except Damaged:
+        return False
+    asked = dict(flatten(dataclasses.asdict(request.config)))
+
+    def agrees(key: str) -> bool:
+        if key in variant and key in request.variant:
+            return variant[key] == request.variant[key]
+        leaves = [leaf for leaf in asked if f"{leaf}.".startswith(f"{key}.")]
+        return bool(leaves) and all(stored.get(leaf) == asked[leaf] for leaf in leaves)
+
+    return all(map(agrees, keys))
+
+
+def describe_unapplied(request: Request, run: RunFolder, words: list[str]) -> list[str]:
+    """The typed settings that a run, which is not started again, does not have."""
+    asked, stored = dict(flatten(dataclasses.asdict(request.config))), dict(flatten(run.stored_config()))
+    keys = [key for key, _ in map(split_override, words) if key not in (*_NAMING_KEYS, *request.inputs)]
+    leaves = [leaf for leaf in asked for key in keys if leaf == key or (key == "env" and leaf.startswith("env."))]
+    return [
+        f"{leaf}={format_setting(asked[leaf])} was not applied: the run has {format_setting(stored[leaf])}."
+        for leaf in leaves
+        if leaf in stored and asked[leaf] not in (stored[leaf], None, "auto") and leaf not in request.identity
+    ]

@@ -41,6 +41,11 @@ class Preflight:
     `envs/basetorch.yml` lists must be at least as new as there."""
     result: str = "model"
     """The name of the file or folder, in this run's folder, that `run:NAME` stands for in a later one."""
+    watched: list[str] = dataclasses.field(default_factory=list)
+    """Fill it with the keys that name a file or a folder which the job reads. Their content is pinned, and the job
+    stops if that has changed when it starts. A `data.` key that `check` does not pin is watched without asking."""
+    former_inputs: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
+    """For a pinned path, how to get the pin that an earlier release made of it, so that its runs are still found."""
     _shared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[..., T], *arguments: Any, **keywords: Any) -> T:

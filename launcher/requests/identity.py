@@ -1,5 +1,6 @@
 """What makes two requests one run, and finding the folder of each."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -8,15 +9,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from launcher.config.fields import former_values, rules_of, settings_in
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.requests.chains import DATA_KEYS
-from launcher.runs.folder import RunFolder, Sweep, list_runs
+from launcher.requests.inputs import LocalInput
+from launcher.runs.folder import RunFolder, list_runs
+from launcher.runs.sweeps import Sweep
 
 Identity = dict[str, Any]
+_SWEPT = "swept "
 
 
 def identify(config: Config, settings: Any) -> Identity:
@@ -52,18 +54,38 @@ def changed_defaults(settings: Any) -> list[ChangedDefault]:
     ]
 
 
-def stored_identity(run: RunFolder, given: Sequence[ChangedDefault]) -> Identity:
+@dataclasses.dataclass(frozen=True)
+class Restating:
+    """What it takes to compare a stored identity with a request's."""
+
+    given: Sequence[ChangedDefault] = ()
+    """The keys with a changed default that the command or a YAML file gave a value."""
+    inputs: Sequence[LocalInput] = ()
+
+
+def stored_identity(run: RunFolder, restating: Restating) -> Identity:
     """It left out the defaults of its day, so the keys that a request gives are restated against today's.
 
     A key that the request leaves out needs no restating: it finds the runs that were left at their default too.
     """
-    identity: Identity = run.manifest()["identity"]
-    job = run.stored_config()["job"] if given else {}
-    for key in given:
+    manifest = run.manifest()
+    identity = {key: value for key, value in manifest["identity"].items() if not key.startswith(_SWEPT)}
+    job = run.stored_config()["job"] if restating.given else {}
+    for key in restating.given:
         identity.pop(f"job.{key.name}", None)
         if (value := key.value_in(job)) != key.default:
             identity[f"job.{key.name}"] = value
+    for one in restating.inputs if manifest["format"] == 1 else ():
+        if one.key in identity and one.is_same_as(identity[one.key], manifest["created"]):
+            identity[one.key] = one.pin
     return identity
+
+
+def variant_of(run: RunFolder) -> dict[str, str]:
+    """See `Request.variant`. The first release kept it in the identity."""
+    manifest = run.manifest()
+    former = {key.removeprefix(_SWEPT): text for key, text in manifest["identity"].items() if key.startswith(_SWEPT)}
+    return former | dict(manifest.get("variant", {}))
 
 
 def digest(value: Any) -> str:
@@ -102,14 +124,14 @@ class Finder:
 
     runs_dir: Path
     _given: set[str] = dataclasses.field(default_factory=set)
-    _indexes: dict[str, dict[str, RunFolder]] = dataclasses.field(default_factory=dict)
+    _indexes: dict[str, dict[str, list[RunFolder]]] = dataclasses.field(default_factory=dict)
 
-    def named(self, name: str, identity: Identity, given: Sequence[ChangedDefault]) -> RunFolder:
+    def named(self, name: str, identity: Identity, restating: Restating) -> RunFolder:
         run = RunFolder(self.runs_dir / name)
         if not run.exists():
             if run.path.exists():
                 raise RequestError(f"{run.path} exists and is not a run: choose another name= or runs_dir=.")
-        elif changed := differing_keys(before := stored_identity(run, given), identity):
+        elif changed := differing_keys(before := stored_identity(run, restating), identity):
             mend = ", or take the new code with `retorta resume --refreeze`" if changed == ["code"] else ""
             raise RequestError(
                 f"The run {name} exists with other settings ({describe_difference(before, identity)}): "
@@ -117,14 +139,13 @@ class Finder:
             )
         return run
 
-    def earlier(
-        self, identity: Identity, given: Sequence[ChangedDefault], sweep: Sweep | None = None
-    ) -> RunFolder | None:
-        """The oldest run of this identity, whatever its name; with a `sweep`, among its points."""
-        if (key := repr((given, sweep and sweep.path))) not in self._indexes:
-            stored = identities_of(sweep.runs() if sweep else list_runs(self.runs_dir), given)
-            self._indexes[key] = {digest(stored[run]): run for run in reversed(stored)}
-        return self._indexes[key].get(digest(identity))
+    def earlier(self, identity: Identity, restating: Restating, sweep: Sweep | None = None) -> list[RunFolder]:
+        """The runs of this identity, whatever their names, oldest first; with a `sweep`, among its points."""
+        if (key := repr((restating, sweep and sweep.path))) not in self._indexes:
+            index = self._indexes[key] = {}
+            for run, stored in identities_of(sweep.runs() if sweep else list_runs(self.runs_dir), restating).items():
+                index.setdefault(digest(stored), []).append(run)
+        return self._indexes[key].get(digest(identity), [])
 
     def unused(self, names: Iterable[str]) -> RunFolder:
         name = next(name for name in names if name not in self._given and not (self.runs_dir / name).exists())
@@ -132,11 +153,9 @@ class Finder:
         return RunFolder(self.runs_dir / name)
 
 
-def identities_of(runs: list[RunFolder], given: Sequence[ChangedDefault]) -> dict[RunFolder, Identity]:
+def identities_of(runs: list[RunFolder], restating: Restating) -> dict[RunFolder, Identity]:
     identities = {}
     for run in runs:
-        try:
-            identities[run] = stored_identity(run, given)
-        except (RequestError, OSError, ValueError, LookupError, TypeError, AttributeError, yaml.YAMLError):
-            continue  # somebody else's, or damaged: no reason to refuse a new run
+        with contextlib.suppress(RequestError):  # somebody else's, or damaged: no reason to refuse a new run
+            identities[run] = stored_identity(run, restating)
     return identities

@@ -12,16 +12,17 @@ from typing import Any
 
 from launcher.config.fields import flatten, rules_of, settings_in
 from launcher.config.schema import METHOD_KEYS, Config
+from launcher.credentials import holds_secret
 from launcher.errors import RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
-from launcher.requests.identity import ChangedDefault, changed_defaults, digest, digest_files, identify
+from launcher.requests.identity import Restating, changed_defaults, digest, digest_files, identify
+from launcher.requests.inputs import local_inputs, pin_watched
 from launcher.requests.job_code import JobCode, build_settings, find_job
 from launcher.slurm.partitions import Live
 
 _MAX_NAME_BYTES = 200
 _DEBUG_STEPS = 3
-_TOKEN = re.compile(r"""\bhf_[A-Za-z0-9]{30,}\b|\b(HF|HUGGING_FACE_HUB)_TOKEN=["']?\w""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,10 @@ class Request:
     asked: Config
     """Before its resources were resolved, which the plan does anew."""
     live: Live = None
+    watched: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By key, the hashes of the files and folders that the node verifies."""
+    variant: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The swept values that set it apart from other points of its identity, as `partition=a,b` does."""
 
     @property
     def config(self) -> Config:
@@ -47,9 +52,9 @@ class Request:
         return self.preflight.notes
 
     @property
-    def given(self) -> list[ChangedDefault]:
-        """The keys with a changed default that the command or a YAML file gave a value."""
-        return [key for key in changed_defaults(self.preflight.settings) if key.name in self.asked.job]
+    def restating(self) -> Restating:
+        given = [key for key in changed_defaults(self.preflight.settings) if key.name in self.asked.job]
+        return Restating(given, list(local_inputs(self.preflight).values()))
 
     @property
     def is_fresh(self) -> bool:
@@ -95,15 +100,17 @@ def make_request(
             f"preflight.result={preflight.result!r} must name an entry of the run's folder, as `model` does."
         )
     preflight.inputs |= pins  # a parent is the same input before and after it ends
+    watched = pin_watched(preflight)
     identity = request.identity | preflight.inputs
     if own_code := request.code.own_files() | preflight.copies:
         identity["code"] = preflight.once(digest_files, own_code)
-    return Request(request.code, preflight, identity, config)
+    return Request(request.code, preflight, identity, config, watched=watched)
 
 
 def make_unchecked_request(asked: Config, *, may_download: bool, code: JobCode | None = None) -> Request:
     check_name(asked.name)
-    refuse_tokens(dataclasses.asdict(asked))
+    if not code:  # the run of frozen code has stored them already
+        refuse_secrets(dataclasses.asdict(asked))
     code = code or find_job(asked.job["name"])
     linked, pins = link_parents(asked)
     config, settings = settle(linked, code.load_for_submission())
@@ -138,13 +145,14 @@ def check_name(name: str | None) -> None:
         raise RequestError(f"The name is too long for a folder: keep it within {_MAX_NAME_BYTES} bytes.")
 
 
-def refuse_tokens(values: Mapping[str, Any]) -> None:
-    """Others may be able to read the config and the script."""
+def refuse_secrets(values: Mapping[str, Any]) -> None:
+    """Others may be able to read the config, the script and the log, and a report is made to be sent."""
     for key, value in flatten(values):
-        if any(_TOKEN.search(str(item)) for item in (value if isinstance(value, list) else [value])):
+        words = map(str, value) if isinstance(value, list) else [f"{key.rpartition('.')[2]}={value}"]
+        if value and isinstance(value, str | list) and holds_secret(" ".join(words)):
             raise RequestError(
-                f"{key} holds an access token, which would be written to the run's folder: remove it, "
-                "and run `hf auth login` or export HF_TOKEN in your shell."
+                f"{key} holds what looks like an access token or a password, which would be written to the run's "
+                "folder: remove it, and export it in your shell, as HF_TOKEN or WANDB_API_KEY, for the job to get."
             )
 
 

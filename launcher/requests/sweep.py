@@ -11,11 +11,13 @@ from pathlib import Path
 from launcher.config.compose import compose, merge_files
 from launcher.config.overrides import expand
 from launcher.errors import RequestError
-from launcher.requests.checker import Checker, check_machine, locate
+from launcher.requests.checker import Checker, check_machine, choose_run, describe_unapplied
 from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, identities_of
 from launcher.requests.request import Request
-from launcher.runs.folder import Points, RunFolder, Sweep, describe_point
+from launcher.runs.folder import RunFolder
+from launcher.runs.follow import wait_for_stops
 from launcher.runs.status import needs_start, read_existing
+from launcher.runs.sweeps import Points, Sweep, describe_point
 
 
 @dataclasses.dataclass
@@ -51,6 +53,8 @@ def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool)
         raise RequestError("The points differ in name, runs_dir or cluster: set these on the command line.")
     points = _distinct(points)
     sweep, runs = _locate(points)
+    if may_download:
+        wait_for_stops(runs)
     statuses = read_existing(runs)
     to_start = [run for run in runs if needs_start(statuses.get(run))]
     located = dict(zip(runs, points, strict=True))
@@ -61,6 +65,12 @@ def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool)
         with _naming((point := located[run]).values):
             point.request = checker.plan(point.request, run)
     notes = list(dict.fromkeys(note for point in points for note in point.request.notes))
+    left = [run for run in runs if run not in to_start]
+    notes += dict.fromkeys(
+        f"Of the points that are completed or under way, {note}"
+        for run in left
+        for note in describe_unapplied(located[run].request, run, words)
+    )
     if repeated := len(swept) - len(points):
         notes.append(f"{repeated} point(s) repeat others, and are left out.")
     return CheckedSweep(sweep, located, to_start, notes)
@@ -83,7 +93,7 @@ def _distinct(points: list[Point]) -> list[Point]:
     for group in (list(configs.values()) for configs in alike.values()):
         varied = [key for key in group[0].values if len({point.values[key] for point in group}) > 1]
         for point in group:
-            point.request.identity.update({f"swept {key}": point.values[key] for key in varied})
+            point.request = dataclasses.replace(point.request, variant={key: point.values[key] for key in varied})
         kept.update(map(id, group))
     return [point for point in points if id(point) in kept]
 
@@ -91,7 +101,10 @@ def _distinct(points: list[Point]) -> list[Point]:
 def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
     requests = [point.request for point in points]
     first, finder = requests[0], Finder(Path(requests[0].config.runs_dir))
-    runs = [] if first.config.name else [locate(request, finder) for request in requests]
+    runs = []
+    if not first.config.name:
+        found = zip(requests, _earlier(requests, finder, None), strict=True)
+        runs = [run or finder.unused(free_names(request.default_name)) for request, run in found]
     name = first.config.name or _default_name(requests, runs)
     if any(request.is_fresh for request in requests):
         name = finder.unused(free_names(name, "-again")).name  # not NAME-2, which is a point of NAME
@@ -101,19 +114,34 @@ def _locate(points: list[Point]) -> tuple[Sweep, list[RunFolder]]:
     if runs:
         return sweep, runs
 
-    earlier = [finder.earlier(request.identity, request.given, sweep) for request in requests]
-    if not any(earlier) and (stored := identities_of(sweep.runs(), first.given)):
+    earlier = _earlier(requests, finder, sweep)
+    stored = identities_of(sweep.runs(), first.restating)
+    missing = {describe_point(values): name for name, values in sweep.missing().items()}
+    if stored and not any(finder.earlier(r.identity, r.restating, sweep) for r in requests):
         nearest = min(stored.values(), key=lambda identity: len(differing_keys(identity, first.identity)))
         raise RequestError(
             f"The sweep {name} exists and has none of these points ({describe_difference(nearest, first.identity)}): "
             "choose another name=, or include one of its points to extend it."
         )
-    names = (f"{name}-{number}" for number in itertools.count())
-    return sweep, [run or finder.unused(names) for run in earlier]
+    taken = set(missing.values())
+    names = (f"{name}-{number}" for number in itertools.count() if f"{name}-{number}" not in taken)
+    return sweep, [
+        run or finder.unused(itertools.chain(filter(None, [missing.get(describe_point(point.values))]), names))
+        for point, run in zip(points, earlier, strict=True)
+    ]
+
+
+def _earlier(requests: list[Request], finder: Finder, sweep: Sweep | None) -> list[RunFolder | None]:
+    """No two get the same run."""
+    chosen: list[RunFolder | None] = []
+    for request in requests:
+        alike = [] if request.is_fresh else finder.earlier(request.identity, request.restating, sweep)
+        chosen.append(choose_run(request, [run for run in alike if run not in chosen]))
+    return chosen
 
 
 def _default_name(requests: list[Request], runs: list[RunFolder]) -> str:
     """By the identities as they were stored, so that a changed default renames no sweep."""
-    stored = identities_of(runs, ())
-    identities = sorted(digest(stored.get(run, request.identity)) for request, run in zip(requests, runs, strict=True))
+    pairs = zip(requests, runs, strict=True)
+    identities = sorted(digest(run.manifest()["identity"] if run.exists() else one.identity) for one, run in pairs)
     return f"{requests[0].code.name}-sweep-{digest(identities)[:8]}"

@@ -83,7 +83,8 @@ def _warnings(history: History) -> Iterator[tuple[str, str]]:
             rows = f"{seen:,} of the {own.available:,} {SPLITS[split]} rows"
             finding = f"{rows} also occur{'s' * (seen == 1)} in the training data."
             yield finding, "A model may have learnt such rows by heart, which makes its figures too good."
-    for message in history.answer_warnings:
+    changed_inputs = (str(event.get("message")) for event in history.all("warning") if "inputs" in event)
+    for message in (*history.answer_warnings, *changed_inputs):
         finding, *advice = _SENTENCE_END.split(message, maxsplit=1)
         yield finding, "".join(advice)
 

@@ -2,15 +2,17 @@
 
 import contextlib
 import dataclasses
-import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher import files
-from launcher.config.overrides import format_setting
-from launcher.errors import refusing_os_errors
+from launcher.errors import Damaged, refusing_os_errors
 from launcher.results.history import History
+from launcher.results.needs import Reader, describe_need, link_targets, readers_among
+from launcher.runs.cache import used_by
+from launcher.runs.folder import CACHE_FOLDER, RunFolder
+
+_DRAFTS = f"{files.DRAFT_PREFIX}*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,51 +21,65 @@ class Item:
     kept_because: str | None
 
 
-def survey(named: Sequence[History], all_runs: Sequence[History], cache: Path | None, *, stopped: bool) -> list[Item]:
-    """`all_runs` is every run that may need something of the named runs' or of the cache."""
-    unfinished = [h for h in all_runs if h.status.is_live or (h.status.state != "completed" and not stopped)]
-    # An adapter is no result without its base, which may be another run's checkpoint.
-    adapters = [history for history in all_runs if (history.run.model_dir / "adapter_config.json").exists()]
-    readers = [
-        (h, text)
-        for h in (*unfinished, *adapters)
-        if "/checkpoints" in (text := format_setting([*h.settings.values()]))
-    ]
+def survey(
+    named: Sequence[History], all_runs: Sequence[History], runs_dir: Path | None, *, stopped: bool
+) -> list[Item]:
+    """`all_runs` is every run that may need something. With a `runs_dir`, also its cache and its own drafts."""
+    readers = readers_among(all_runs, with_stopped=not stopped)
     found = [item for history in named for item in _of_run(history, readers, stopped)]
-    if cache:
-        found += _of_cache(cache, unfinished)
+    if runs_dir:
+        found += [(draft, None) for draft in sorted(runs_dir.glob(_DRAFTS)) if draft.is_dir()]
+        unfinished = [r.history for r in readers if r.is_unfinished and r.history.run.path.parent == runs_dir]
+        found += _of_cache(runs_dir / CACHE_FOLDER, unfinished)
     is_link = "it is a link, and what it leads to may have other users"
     return [Item(path, reason or (is_link if path.is_symlink() else None)) for path, reason in found]
 
 
-def remove(item: Item) -> None:
-    """Renamed first, so that no run ever finds half of a checkpoint or of a cache."""
-    renamed = files.draft_beside(item.path)
-    # A missing one was removed by another `clean`.
-    with refusing_os_errors(f"remove {item.path}", "check its permissions"), contextlib.suppress(FileNotFoundError):
-        item.path.rename(renamed)
-        if item.path.name == "checkpoints":
-            item.path.mkdir()
-        shutil.rmtree(renamed) if renamed.is_dir() else renamed.unlink()
+def set_aside(path: Path) -> Path:
+    """Rename it to a draft, so that no run ever finds half of a checkpoint, of a cache or of a run."""
+    renamed = files.draft_beside(path)
+    # A missing one was removed by another command.
+    with refusing_os_errors(f"remove {path}", "check its permissions"), contextlib.suppress(FileNotFoundError):
+        path.rename(renamed)
+        if path.name == "checkpoints" and RunFolder(path.parent).exists():
+            path.mkdir()
+    return renamed
 
 
-def _of_run(history: History, readers: list[tuple[History, str]], stopped: bool) -> Iterator[tuple[Path, str | None]]:
-    """`readers` are runs that may need another's checkpoints, each with its settings as text."""
+def delete(draft: Path) -> None:
+    with refusing_os_errors(f"remove {draft}", "check its permissions"), contextlib.suppress(FileNotFoundError):
+        files.remove(draft)
+
+
+def drafts_elsewhere(run: RunFolder) -> list[Path]:
+    """A job that writes outside its folder, as an export does, remembers the `path` of its `draft`."""
+    path = Path(str(files.read_object(run.state_dir / "decision-draft.json").get("path")))
+    return [path] if path.is_absolute() and path.match(_DRAFTS) else []
+
+
+def _of_run(history: History, readers: Sequence[Reader], stopped: bool) -> Iterator[tuple[Path, str | None]]:
     run, state = history.run, history.status.state
     if history.status.is_live:
         yield run.checkpoints_dir, f"the run is {state}"
         return
-    yield from ((draft, None) for draft in sorted(run.path.glob(f"{files.DRAFT_PREFIX}*")))
+    drafts = [draft for folder in (run.path, run.state_dir) for draft in sorted(folder.glob(_DRAFTS))]
+    yield from ((draft, None) for draft in (*drafts, *drafts_elsewhere(run)))
+    try:
+        result = run.result()
+    except Damaged:
+        yield run.checkpoints_dir, "the run is damaged; `retorta rm` deletes it"
+        return
     reason = None
     if state != "completed":
         reason = None if stopped else "the run can continue from them; --stopped gives that up"
-    elif run.result() == run.checkpoints_dir or not size_of(run.result()):
+    elif result == run.checkpoints_dir or not files.size_of(result):
         reason = "the run saved no model/, so they may be its result"
-    if _links_into(run.result(), run.checkpoints_dir):
+    if any(target.is_relative_to(run.checkpoints_dir) for target in link_targets(result)):
         reason = "its model/ links to them"
-    # Not by the whole path: a script's command may name it relative to any folder.
-    if user := next((h for h, text in readers if h.run != run and f"{run.name}/checkpoints" in text), None):
-        reason = f"the {user.status.state} run {user.name} names them"
+    if reader := describe_need(readers, run, "checkpoints"):
+        reason = f"{reader} may need them"
+    if reason and not run.checkpoints_dir.is_symlink():
+        yield from ((draft, None) for draft in sorted(run.checkpoints_dir.glob(_DRAFTS)))
     yield run.checkpoints_dir, reason
 
 
@@ -76,6 +92,7 @@ def _of_cache(cache: Path, unfinished: Sequence[History]) -> Iterator[tuple[Path
         return
     # A job names in an event the `folder` that was costly to fill, and that a continued run would fill again.
     needed = {Path(str(event["folder"])).name: h for h in unfinished for event in h.events if "folder" in event}
+    needed |= {entry.name: history for history in unfinished for entry in used_by(history.run)}
     for folder in sorted(cache.iterdir()):
         parts = sorted(folder.iterdir()) if folder.is_dir() and not folder.is_symlink() else []
         if not any(part.name in needed for part in parts):
@@ -84,21 +101,3 @@ def _of_cache(cache: Path, unfinished: Sequence[History]) -> Iterator[tuple[Path
         for part in parts:
             user = needed.get(part.name)
             yield part, f"the {user.status.state} run {user.name} uses it; --stopped gives that up" if user else None
-
-
-def _links_into(result: Path, folder: Path) -> bool:
-    links = (path for path in (result, *result.rglob("*")) if path.is_symlink())
-    return any(Path(os.path.realpath(link)).is_relative_to(folder) for link in links)
-
-
-def size_of(path: Path, *, with_shared: bool = True) -> int:
-    """A live run's files come and go while they are counted. Removing a file with other hard links frees nothing."""
-    try:
-        if path.is_symlink():
-            return 0
-        if path.is_dir():
-            return sum(size_of(part, with_shared=with_shared) for part in path.iterdir())
-        stat = path.stat()
-        return stat.st_size if with_shared or stat.st_nlink == 1 else 0
-    except OSError:
-        return 0

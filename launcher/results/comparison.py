@@ -14,6 +14,7 @@ from launcher.results.settings import differing_settings, telling_settings
 from launcher.results.significance import Difference, paired_test
 
 SIGNIFICANCE_LEVEL = 0.05
+_MOST_OWN_FIGURES = 8
 _MOST_VERDICTS = 3
 
 
@@ -36,7 +37,7 @@ class Row:
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     by: Figure | None
-    """If nothing tells which way it is better, the lowest comes first."""
+    """If nothing tells which way it is better, no run has a rank."""
     rows: list[Row]
     """The best first."""
     figures: dict[str, Figure]
@@ -64,6 +65,9 @@ class Comparison:
         ]
 
     def describe_ranking(self) -> str:
+        if self.by and not self.by.better:
+            name = self.by.name
+            return f"Is a high {name} good, or a low one? Say so with --by {name}:max or --by {name}:min."
         if not (self.by and self.rows[0].rank):
             return "No run has completed with a figure yet."
         return f"Ranked by {self.by.name}, {'highest' if self.by.better == 'higher' else 'lowest'} first."
@@ -94,13 +98,17 @@ class Comparison:
 def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     """`by` is a figure's name, which may end in :min or :max."""
     chosen = choose_figure(histories, by)
-    ranked = rank(histories, chosen) if chosen else []
+    ranked = rank(histories, chosen) if chosen and chosen.better else []
     ordered = list({history.run: history for history in (*ranked, *histories)}.values())
     figures = {chosen.name: chosen} if chosen else {}
     for name, figure in describe_figures(ordered).items():
         is_own = not any(history.is_of_another(name) for history in ordered)
         if is_held_out(name) or name in ("parameters", GAP_CLOSED.name) or (figure.label and is_own):
             figures.setdefault(name, figure)
+    if chosen and not is_held_out(chosen.name):  # a program's own figures
+        for name, figure in list(describe_figures(ordered).items())[:_MOST_OWN_FIGURES]:
+            if not any(history.described for history in ordered):
+                figures.setdefault(name, figure)
     settings = differing_settings(ordered)
     telling = telling_settings(ordered, settings)
     other_data = caveats.other_data(ordered, chosen.name if chosen else None)

@@ -1,7 +1,6 @@
 """What a figure is called, which way it is better, and how it is written."""
 
 import dataclasses
-import math
 import re
 from typing import Any
 
@@ -13,6 +12,7 @@ _HIGHER_IS_BETTER = re.compile(
 )
 _SPLIT_IN_TITLE = re.compile(r"^(Validation |Test |valid_|test_)|, (validation|test)$")
 _LOSS = re.compile(r"(^|_)(loss|bits|perplexity|ppl|kl)($|_)")
+_SPEED = re.compile(r"_per_s(ec|econd)?$|(^|_)throughput$")
 _FLAW = re.compile(r"(^|_)(empty|unfinished|repeating)_share$")
 _LOWER_IS_BETTER = re.compile(rf"{_LOSS.pattern}|{_FLAW.pattern}|(^|_)(error|r?mse|mae|wer|cer|parameters)($|_)")
 
@@ -78,7 +78,7 @@ USUAL_FIGURES = (
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e100
 
 
 def format_figure(value: float) -> str:
@@ -94,7 +94,12 @@ def format_count(count: float) -> str:
 
 def guess_direction(name: str) -> str | None:
     """Which way a figure is better, where its job did not say."""
-    return "higher" if _HIGHER_IS_BETTER.search(name) else "lower" if _LOWER_IS_BETTER.search(name) else None
+    is_higher, is_lower = bool(_HIGHER_IS_BETTER.search(name)) or is_speed(name), bool(_LOWER_IS_BETTER.search(name))
+    return None if is_higher == is_lower else "higher" if is_higher else "lower"
+
+
+def is_speed(name: str) -> bool:
+    return bool(_SPEED.search(name))
 
 
 def split_of(name: str | None) -> str:

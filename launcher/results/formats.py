@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from launcher.results.figures import split_of
 from launcher.results.layout import Column, Entry, Table
 from launcher.results.ranking import is_held_out
-from launcher.results.tables import format_table, printable
+from launcher.results.tables import format_table
+from launcher.text import printable
 
 _LONGEST_SETTING = 24
 _FIGURES_BEFORE_SETTINGS = 2

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher.config.fields import flatten
+from launcher.credentials import hide_secrets
 from launcher.results.evaluation import PREDICTIONS, Evaluation, read_benchmarks, read_evaluations
 from launcher.results.figures import (
     GAP_CLOSED,
@@ -19,11 +21,12 @@ from launcher.results.figures import (
     is_number,
 )
 from launcher.results.lineup import Lineup, read_lineup
+from launcher.runs.events import Event
 from launcher.runs.folder import NOT_FIGURES, RunFolder
 from launcher.runs.status import Status, read_statuses
 
-Event = dict[str, Any]
-
+_MOST_POINTS, _MOST_POINTS_IN_ALL, _FEWEST_POINTS = 20_000, 100_000, 300
+_ANY = "*"
 _PRELIMINARY = ("trial_", "tuning_", "baseline_")  # of the events and figures of trainings before the main one
 
 
@@ -31,6 +34,8 @@ _PRELIMINARY = ("trial_", "tuning_", "baseline_")  # of the events and figures o
 class History:
     run: RunFolder
     status: Status
+    most_points: int = _MOST_POINTS
+    """Of one series."""
 
     @property
     def name(self) -> str:
@@ -38,7 +43,9 @@ class History:
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return self.run.stored_config()
+        """The first release stored secrets as they were typed."""
+        config: dict[str, Any] = hide_secrets(self.run.stored_config())
+        return config
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -50,6 +57,7 @@ class History:
 
     @functools.cached_property
     def events(self) -> list[Event]:
+        """The latest of each kind."""
         return self.run.events()
 
     def all(self, kind: str, **fields: Any) -> list[Event]:
@@ -74,7 +82,7 @@ class History:
     def described(self) -> dict[str, Figure]:
         """In the job's order."""
         events = self.latest_attempt_of("figure_described")
-        return {e["name"]: Figure(e["name"], e["better"], e["label"], e["is_share"]) for e in events}
+        return {e["name"]: Figure(e["name"], e["better"], e.get("label"), bool(e.get("is_share"))) for e in events}
 
     @property
     def headlines(self) -> list[Figure]:
@@ -127,10 +135,25 @@ class History:
     def answer_warnings(self) -> list[str]:
         return list(dict.fromkeys(str(event.get("message")) for event in self.all("warning") if "answers" in event))
 
-    def series(self, kind: str, figure: str, **fields: Any) -> list[tuple[float, float]]:
+    def series(self, kind: str, figure: str, split: str | None = _ANY) -> list[tuple[float, float]]:
         """By step. Of steps that were done twice, the later counts."""
-        events = (e for e in self.all(kind, **fields) if is_number(e.get("step")) and is_number(e.get(figure)))
-        return sorted({event["step"]: event[figure] for event in events}.items())
+        found = (one for key, one in self._series.items() if key[:2] == (kind, figure) and split in (key[2], _ANY))
+        return sorted(
+            {step: value for steps, values in found for step, value in zip(steps, values, strict=True)}.items()
+        )
+
+    @functools.cached_property
+    def _series(self) -> "dict[tuple[str, str, str | None], tuple[array[int], array[float]]]":
+        """Steps and values, by kind, figure and split."""
+        series: dict[tuple[str, str, str | None], tuple[array[int], array[float]]] = {}
+        for event in self.run.spaced_events(self.most_points, ("step", "eval")):
+            step, split = event.get("step"), event.get("split") and str(event["split"])
+            for name, value in event.items() if is_number(step) and abs(event["step"]) < 2**53 else ():
+                if is_number(value) and name not in NOT_FIGURES:
+                    steps, values = series.setdefault((event["event"], name, split or None), (array("q"), array("d")))
+                    steps.append(int(event["step"]))
+                    values.append(value)
+        return series
 
     def latest_attempt_of(self, *kinds: str) -> list[Event]:
         """For what each attempt tells anew, such as the refit's rounds."""
@@ -152,11 +175,14 @@ class History:
 
     @property
     def inputs(self) -> dict[str, str]:
-        """Revisions of models and hashes of data. The job's hash is of a whole file, the submission's may not be."""
+        """Revisions of models and hashes of data. The job has hashed a parent's result too."""
         code = {key: value for key, value in self.manifest["identity"].items() if key == "code"}
-        return {**self.manifest["inputs"], **self.last("data").get("hashes", {}), **code}
+        hashes = self.last("data").get("hashes")
+        pins = {**self.manifest["inputs"], **(hashes if isinstance(hashes, dict) else {}), **code}
+        return {key: str(pin) for key, pin in pins.items()}
 
 
 def read_histories(runs: Sequence[RunFolder]) -> list[History]:
     runs = list(dict.fromkeys(runs))
-    return [History(run, status) for run, status in zip(runs, read_statuses(runs), strict=True)]
+    most = min(max(_MOST_POINTS_IN_ALL // max(len(runs), 1), _FEWEST_POINTS), _MOST_POINTS)
+    return [History(run, status, most) for run, status in zip(runs, read_statuses(runs), strict=True)]

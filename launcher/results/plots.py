@@ -28,7 +28,8 @@ from launcher.results.evaluation import Evaluation
 from launcher.results.figures import Interval
 from launcher.results.interval_charts import IntervalChart, make_interval_charts, make_lineup_chart
 from launcher.results.plot_folder import SIGNATURE
-from launcher.results.tables import Cell, format_csv, printable
+from launcher.results.tables import Cell, format_csv
+from launcher.text import printable
 
 _WIDTH_IN, _DPI = 6.0, 300
 _LONGEST_LABEL, _LONGEST_NAME = 32, 60

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from launcher.errors import RequestError, suggest
-from launcher.results.figures import USUAL_RANKING, Figure, is_flaw, split_of
+from launcher.results.figures import USUAL_RANKING, Figure, is_flaw, is_speed, split_of
 from launcher.results.history import History
 
 _DIRECTIONS = {":min": "lower", ":max": "higher"}
@@ -63,7 +63,9 @@ def _default(histories: Sequence[History], known: dict[str, Figure]) -> str | No
     of_answers = max(_merge(map(_leading, evaluated)), key=count, default=None)
     if of_answers and (count(of_answers) >= min(2, len(evaluated)) or not shared):
         return of_answers
-    return next(iter(shared or sorted(filter(is_held_out, known), key=lambda name: not known[name].better)), None)
+    # Or else a program's own figures. How well it did says more than how fast.
+    others = list(filter(is_held_out, known)) or [name for name in known if not name.endswith("_before")]
+    return next(iter(shared or sorted(others, key=lambda name: (not known[name].better, is_speed(name)))), None)
 
 
 def _leading(history: History) -> list[str]:

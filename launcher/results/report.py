@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import jinja2
 
 from launcher import __version__
 from launcher.config.overrides import format_setting
+from launcher.credentials import hide_secrets
 from launcher.errors import RequestError
 from launcher.results import caveats
 from launcher.results.answers import SideBySide, read_side_by_side
@@ -35,7 +37,7 @@ class Tile:
     remark: str = ""
 
 
-def render_report(title: str, comparison: Comparison) -> str:
+def render_report(title: str, comparison: Comparison, notices: Sequence[str] = ()) -> str:
     histories = comparison.histories
     is_one = len(histories) == 1
     together, apart = _answers(comparison)
@@ -45,6 +47,7 @@ def render_report(title: str, comparison: Comparison) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        finalize=lambda value: hide_secrets(value) if type(value) is str else value,  # wherever it came from
     )
     environment.filters |= {"figure": format_figure, "setting": format_setting}
     environment.globals |= {"usage_rows": usage_rows, "refit_of": _refit, "colour_of": colour_of, "splits": SPLITS}
@@ -52,6 +55,7 @@ def render_report(title: str, comparison: Comparison) -> str:
     environment.globals |= {"warnings_of": _warnings, "histories": histories, "share": SHARE}
     page = environment.get_template("report.html.j2").render(
         title=title,
+        notices=notices,
         subtitle=_describe(histories[0]) if len(set(map(_describe, histories))) == 1 else "",
         version=__version__,
         written=f"{datetime.datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
@@ -100,7 +104,9 @@ def _answers(comparison: Comparison) -> tuple[SideBySide | None, list[SideBySide
 
 
 def _warnings(history: History) -> list[str]:
-    others = (str(event.get("message", "")) for event in history.all("warning") if "answers" not in event)
+    others = (
+        str(event.get("message", "")) for event in history.all("warning") if not event.keys() & {"answers", "inputs"}
+    )
     return [*caveats.warnings_of(history), *dict.fromkeys(others)]
 
 
@@ -108,7 +114,7 @@ def _describe(history: History) -> str:
     """As in `JOB: gpt2 → distilgpt2, on menu.csv`."""
     models, settings = list(map(_last_name, history.models.values())), history.settings
     keys = ("data.unlabeled", "data.test", "data.valid") if history.only_answers else ("data.train", "data.unlabeled")
-    data = _last_name(next(filter(None, map(settings.get, keys)), "the built-in sample"))
+    data = _last_name(str(next(filter(None, map(settings.get, keys)), "the built-in sample")))
     return str(settings["job.name"]) + (f": {' → '.join(models)}, on {data}" if models else "")
 
 

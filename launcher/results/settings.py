@@ -10,7 +10,7 @@ from launcher.config.overrides import format_setting
 from launcher.config.schema import Config
 from launcher.results.history import History
 
-_BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cluster\.(?!name$).*)$")
+_BOOKKEEPING = re.compile(r"(name|runs_dir|planned|after|throttle|tensorboard|cache_limit|cluster\.(?!name$).*)$")
 _OF_TRAINING = re.compile(r"(train|refit)\.|data\.(train|valid)|eval\.examples")
 _NO_EFFECT = {key for key, _, field in settings_in(Config()) if not rules_of(field).affects_result}
 
@@ -19,7 +19,7 @@ def differing_settings(histories: Sequence[History]) -> list[dict[str, Any]]:
     """For each run. Where one path or name stood for different contents, their hash or revision is added."""
     values = [{k: v for k, v in history.settings.items() if not _BOOKKEEPING.match(k)} for history in histories]
     for key in {key for history in histories for key in history.inputs}:
-        # Only runs that have begun: until then a large file's hash is of samples, and a parent's result has none.
+        # Only runs that have begun: until then a parent's result has no hash.
         pins = {(format_setting(h.settings.get(key)), h.inputs[key]) for h in histories if key in h.inputs and h.events}
         if len(pins) > len({name for name, _ in pins}):
             for own, history in zip(values, histories, strict=True):

@@ -5,7 +5,8 @@ from typing import Any
 from launcher.results.evaluation import Estimate, Evaluation
 from launcher.results.figures import GAP_CLOSED, SHARE, Figure, is_flaw, is_number, split_of
 from launcher.results.history import History
-from launcher.results.tables import format_table, printable
+from launcher.results.tables import format_table
+from launcher.text import printable
 
 _MOST_CLASSES = 30
 

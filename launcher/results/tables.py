@@ -6,16 +6,12 @@ import re
 import unicodedata
 from collections.abc import Collection, Sequence
 
+from launcher.text import printable
+
 Cell = str | float | None
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 # A spreadsheet set to Portuguese splits lines at semicolons, quoted or not, so what follows one may begin a cell too.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
-
-
-def printable(text: str) -> str:
-    """Without the characters that would command a terminal."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
 def format_table(rows: Sequence[Sequence[str]], right_aligned: Collection[int] = ()) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from launcher.config.schema import Config
 from launcher.config.units import format_bytes, format_mib, format_minutes, parse_mib, parse_minutes
+from launcher.results.figures import is_number
 from launcher.runs.folder import Attempt, RunFolder
 
 _MARGIN = 1.25
@@ -62,7 +63,7 @@ def read_usage(run: RunFolder) -> Usage | None:
     ends = [event for event in events if event["event"] == "attempt_ended" and event.get("attempt") in seconds]
 
     def most(key: str) -> int | None:
-        return max((event[key] for event in events if isinstance(event.get(key), int | float)), default=None)
+        return max((event[key] for event in events if is_number(event.get(key))), default=None)
 
     def per_second(amounts: dict[int, float]) -> float | None:
         total = sum(seconds[number] for number in amounts)
@@ -83,7 +84,7 @@ def read_usage(run: RunFolder) -> Usage | None:
 
 def end_of(attempt: Attempt, events: list[dict[str, Any]]) -> float:
     """For an attempt that runs, or that was killed, the time of its last event."""
-    own = (event["time"] for event in events if event.get("attempt") == attempt.number)
+    own = (e["time"] for e in events if e.get("attempt") == attempt.number and is_number(e.get("time")))
     return attempt.ended or max(own, default=attempt.started)
 
 

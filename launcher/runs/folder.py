@@ -1,8 +1,12 @@
-"""The folders of runs and of sweeps: the one record of what was asked and what happened. See docs/run-folder.md."""
+"""A run's folder: the one record of what was asked and what happened. See docs/run-folder.md."""
 
+import contextlib
 import dataclasses
 import json
+import os
+import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,7 +16,11 @@ from launcher import files
 from launcher.config.fields import build
 from launcher.config.schema import Config
 from launcher.config.stored import load_yaml
-from launcher.errors import RequestError, suggest
+from launcher.credentials import hide_secrets
+from launcher.errors import Damaged, RequestError, suggest
+from launcher.runs import events
+from launcher.runs.events import Event
+from launcher.runs.records import UnixTime, as_record
 
 FORMAT_VERSION = 2
 CACHE_FOLDER = ".retorta-cache"  # beside the runs
@@ -33,8 +41,6 @@ Fault = Literal[
     "host_memory",
     "gpu_memory",
 ]
-Points = dict[str, dict[str, str]]
-"""By the name of each point's run, the values of the swept keys as they were typed."""
 Remedy = Literal["shrink", "more_memory", "avoid_node"]
 
 
@@ -46,8 +52,8 @@ class Attempt:
     node: str
     slurm_job_id: str | None
     pid: int
-    started: float
-    ended: float | None = None
+    started: UnixTime
+    ended: UnixTime | None = None
     outcome: Outcome | None = None
     fault: Fault | None = None
     cause: str | None = None
@@ -83,25 +89,68 @@ class Submission:
     parents: list[str] = dataclasses.field(default_factory=list)
     """The folders of the runs that it waits for."""
     waiter: dict[str, Any] | None = None
-    """The `node`, `pid` and `started` of the command that will run it on its own machine."""
+    """The command that will run it on its own machine, or that is handing it to Slurm: see `state.Waiter`."""
 
     def describe_parents(self) -> str:
         names = [Path(parent).name for parent in self.parents]
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
+@dataclasses.dataclass
+class Progress:
+    step: int
+    total_steps: int
+    loss: float | None = None
+    tokens_per_s: float | None = None
+    seconds_left: float | None = None
+    attempt: int | None = None
+    first_step: int = 0
+
+
+@dataclasses.dataclass
+class _Manifest:
+    """What is relied on of `run.json`."""
+
+    format: int
+    retorta: str
+    created: UnixTime
+    identity: dict[str, Any]
+    inputs: dict[str, Any]
+    source: str = ""
+    result: str = "model"
+    packages: list[str] = dataclasses.field(default_factory=list)
+    watched: dict[str, str] = dataclasses.field(default_factory=dict)
+    variant: dict[str, str] = dataclasses.field(default_factory=dict)
+    refrozen: list[Any] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class _StoredConfig:
+    """What is relied on of `config.yaml`, before it is checked as a Config."""
+
+    cluster: dict[str, Any]
+    job: dict[str, Any]
+    debug: bool
+    planned: list[str]
+    data: dict[str, Any]
+    train: dict[str, Any]
+    recovery: dict[str, Any]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Entry:
-    """As an attribute of a run or a sweep, a path in its folder."""
+    """As an attribute of a run, a path in its folder."""
 
     name: str
 
-    def __get__(self, folder: "RunFolder | Sweep", _owner: object) -> Path:
+    def __get__(self, folder: "RunFolder", _owner: object) -> Path:
         return folder.path / self.name
 
 
 @dataclasses.dataclass(frozen=True)
 class RunFolder:
+    """Without `run.json` or `config.yaml` it is Damaged. A damaged file in `state/` is done without."""
+
     path: Path
 
     manifest_file = _Entry("run.json")
@@ -115,6 +164,9 @@ class RunFolder:
     checkpoints_dir = _Entry("checkpoints")
     model_dir = _Entry("model")
     state_dir = _Entry("state")
+    submission_file = _Entry("state/submission.json")
+    events_index_file = _Entry("state/events-index.json")
+    cached_dir = _Entry("state/cached")
     progress_file = _Entry("state/progress.json")
     stop_file = _Entry("state/stop")
     reserve_file = _Entry("state/reserve")  # holds room on the disk for recording an attempt's end
@@ -129,48 +181,117 @@ class RunFolder:
     def exists(self) -> bool:
         return self.manifest_file.is_file()
 
+    def owner(self) -> int:
+        try:
+            return self.path.stat().st_uid
+        except FileNotFoundError:  # deleted a moment ago
+            return os.getuid()
+
     def manifest(self) -> dict[str, Any]:
-        manifest: dict[str, Any] = files.read_json(self.manifest_file)
-        if manifest["format"] > FORMAT_VERSION:
-            raise RequestError(
-                f"{self.path} was written by Retorta {manifest['retorta']}, in a newer format: upgrade Retorta."
+        try:
+            manifest = files.read_object(self.manifest_file)
+        except OSError as error:
+            raise Damaged(f"Cannot read {self.manifest_file} ({error.strerror}): check its permissions.") from None
+        if isinstance(version := manifest.get("format"), int) and version > FORMAT_VERSION:
+            raise Damaged(
+                f"{self.path} was written by Retorta {manifest.get('retorta')}, in a newer format: upgrade Retorta."
             )
+        if not manifest and not self.exists():
+            raise Damaged(f"{self.path} has been deleted: submit it again.")
+        if not as_record(_Manifest, manifest):
+            raise self._damaged(self.manifest_file)
         return manifest
+
+    def birth(self) -> str:
+        """It tells this run from an earlier or a later one of its name."""
+        return str(self.manifest()["created"])
+
+    def was_deleted(self, birth: str) -> bool:
+        """Or replaced. A file server that is away, or a damaged file, proves neither."""
+        try:
+            return str(json.loads(self.manifest_file.read_bytes())["created"]) != birth
+        except FileNotFoundError:
+            return True
+        except (OSError, ValueError, LookupError, TypeError):
+            return False
 
     def result(self) -> Path:
         """What `run:NAME` stands for, as the job's `check` declared."""
         return self.path / str(self.manifest().get("result", "model"))
 
     def config(self) -> Config:
-        return build(Config, self.stored_config())
+        stored = self.stored_config()
+        try:
+            return build(Config, stored)
+        except RequestError as error:
+            raise Damaged(f"{self.config_file} cannot be used: {error}") from None
 
     def stored_config(self) -> dict[str, Any]:
         """As it was written: a run of another release may have keys that this one lacks."""
-        try:
-            return dict(load_yaml(self.config_file.read_text(encoding="utf-8")))
-        except (FileNotFoundError, ValueError, TypeError, yaml.YAMLError):
-            raise RequestError(f"{self.config_file} is missing or damaged: mend it, or move the run away.") from None
+        with contextlib.suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+            stored: dict[str, Any] = load_yaml(self.config_file.read_text(encoding="utf-8"))
+            if as_record(_StoredConfig, stored) and isinstance(stored["job"].get("name"), str):
+                return stored
+        raise self._damaged(self.config_file)
+
+    def _damaged(self, file: Path) -> Damaged:
+        return Damaged(f"{file} is missing or damaged: restore it, or delete the run with `retorta rm {self.name}`.")
 
     def metrics(self) -> dict[str, Any]:
         """A user's program may write the file, and leave anything in it."""
-        try:
-            found = files.read_json(self.metrics_file)
-        except ValueError:
-            return {}
-        return found if isinstance(found, dict) else {}
+        return files.read_object(self.metrics_file)
+
+    def progress(self) -> Progress | None:
+        return as_record(Progress, files.read_object(self.progress_file))
 
     def log_size(self) -> int:
         return self.log_file.stat().st_size if self.log_file.exists() else 0
 
     def submission(self) -> Submission:
-        return Submission(**files.read_json(self.state_dir / "submission.json") or {})
+        return self._stored_submission() or Submission()
+
+    def _stored_submission(self) -> Submission | None:
+        return as_record(Submission, files.read_object(self.submission_file) or None)
 
     def save_submission(self, submission: Submission) -> None:
-        files.write_json(self.state_dir / "submission.json", dataclasses.asdict(submission))
+        files.write_json(self.submission_file, dataclasses.asdict(submission))
 
     def attempts(self) -> list[Attempt]:
-        found = (Attempt(**files.read_json(path)) for path in self.state_dir.glob("attempt-*.json"))
-        return sorted(found, key=lambda attempt: attempt.number)
+        return [attempt or self._attempt_from_events(number) for number, attempt in self._stored_attempts().items()]
+
+    def _stored_attempts(self) -> dict[int, Attempt | None]:
+        names = (re.fullmatch(r"attempt-([1-9]\d*)\.json", path.name) for path in self.state_dir.glob("attempt-*"))
+        numbers = sorted(int(name[1]) for name in names if name)
+        return {
+            number: as_record(
+                Attempt, files.read_object(self.state_dir / f"attempt-{number}.json") | {"number": number}
+            )
+            for number in numbers
+        }
+
+    def _attempt_from_events(self, number: int) -> Attempt:
+        """For one whose file is damaged."""
+        own = {event["event"]: event for event in self.events() if event.get("attempt") == number}
+        start, end = own.get("attempt_started", {}), own.get("attempt_ended", {})
+        unknown = Attempt(number, "an unknown node", None, 0, self.state_dir.stat().st_mtime)
+        told = {key: value for key, value in (start | end).items() if key in vars(unknown)}
+        times = {key: event.get("time") for key, event in (("started", start), ("ended", end)) if event}
+        return as_record(Attempt, vars(unknown) | told | times | {"number": number}) or unknown
+
+    def damaged_state(self) -> list[Path]:
+        """The files of `state/` that are being done without."""
+        attempts = {self.state_dir / f"attempt-{number}.json": read for number, read in self._stored_attempts().items()}
+        records = {self.submission_file: self._stored_submission(), self.progress_file: self.progress(), **attempts}
+        return [file for file, record in records.items() if not record and file.exists()]
+
+    def mend_state(self) -> None:
+        """Before it goes on, perhaps with frozen code that could not do without them."""
+        damaged = self.damaged_state()
+        for attempt in self.attempts() if damaged else ():
+            if self.attempt_file(attempt) in damaged:
+                self.save_attempt(attempt)
+        for file in {self.submission_file, self.progress_file}.intersection(damaged):
+            file.unlink()
 
     def has_completed(self) -> bool:
         return any(attempt.outcome == "completed" for attempt in self.attempts())
@@ -183,7 +304,8 @@ class RunFolder:
         files.write_json(self.attempt_file(attempt), dataclasses.asdict(attempt), exclusive=exclusive)
 
     def append_event(self, event: str, **details: Any) -> None:
-        line = json.dumps({"event": event, "time": round(time.time(), 3), **files.finite_or_null(details)})
+        details = hide_secrets(files.finite_or_null(details))
+        line = json.dumps({"event": event, "time": round(time.time(), 3), **details})
         with self.events_file.open("a+b") as file:
             # A killed writer may have left half a line, which must not swallow this one.
             if file.tell():
@@ -191,56 +313,27 @@ class RunFolder:
                 line = line if file.read(1) == b"\n" else "\n" + line
             file.write(line.encode() + b"\n")
 
-    def events(self, max_bytes: int = 2**40) -> list[dict[str, Any]]:
-        """The events in the last `max_bytes` of the file, less any line that a crash cut short."""
-        events = []
-        for line in files.read_tail(self.events_file, max_bytes).splitlines():
-            try:
-                event = json.loads(line)
-            except ValueError:
-                continue
-            if isinstance(event, dict) and "event" in event:
-                events.append(event)
-        return events
+    def events(self) -> list[Event]:
+        """The latest of each kind, which of a short run are all."""
+        return events.summary(self.events_file, self.events_index_file)
 
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """Its points are ordinary runs beside it, so it holds only their list and its array scripts."""
-
-    path: Path
-
-    file = _Entry("sweep.json")
-
-    @property
-    def name(self) -> str:
-        return self.path.name
-
-    def exists(self) -> bool:
-        return self.file.is_file()
-
-    def points(self) -> Points:
-        """Less those whose folders were deleted."""
-        stored = files.read_json(self.file) or {"format": FORMAT_VERSION, "points": {}}
-        if stored["format"] > FORMAT_VERSION:
-            raise RequestError(f"{self.path} was written in a newer format: upgrade Retorta.")
-        return {name: values for name, values in stored["points"].items() if self._run(name).exists()}
-
-    def runs(self) -> list[RunFolder]:
-        return [self._run(name) for name in self.points()]
-
-    def add(self, points: Points) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        files.write_json(self.file, {"format": FORMAT_VERSION, "points": self.points() | points})
-
-    def _run(self, name: str) -> RunFolder:
-        return RunFolder(self.path.with_name(name))
+    def spaced_events(self, most: int, kinds: tuple[str, ...] | None = None) -> Iterator[Event]:
+        """From first to last, and about `most` of a kind."""
+        return events.thinned(self.events_file, self.events_index_file, most, kinds)
 
 
 def list_runs(runs_dir: Path) -> list[RunFolder]:
     """Oldest first."""
-    manifests = (path for path in runs_dir.glob("*/run.json") if not path.parent.name.startswith("."))
-    return [RunFolder(path.parent) for path in sorted(manifests, key=lambda path: path.stat().st_mtime)]
+    return [RunFolder(path) for path in folders_with(runs_dir, "run.json")]
+
+
+def folders_with(runs_dir: Path, file_name: str) -> list[Path]:
+    """By the age of that file."""
+    times = {}
+    for folder in runs_dir.glob("[!.]*"):
+        with contextlib.suppress(OSError):  # neither, or being deleted, or closed to this user
+            times[folder] = (folder / file_name).stat().st_mtime
+    return sorted(times, key=times.__getitem__)
 
 
 def find_run(runs_dir: Path, name: str) -> RunFolder:
@@ -251,30 +344,3 @@ def find_run(runs_dir: Path, name: str) -> RunFolder:
     if names := [run.name for run in list_runs(runs_dir)]:
         raise RequestError(f"There is no run {name} in {runs_dir}: {suggest(name, names[-20:])}")
     raise RequestError(f"There is no run in {runs_dir}: add runs_dir=FOLDER if {name} is elsewhere.")
-
-
-def list_sweeps(runs_dir: Path) -> list[Sweep]:
-    """Oldest first."""
-    return [Sweep(file.parent) for file in sorted(runs_dir.glob("*/sweep.json"), key=lambda f: f.stat().st_mtime)]
-
-
-def find_sweep(runs_dir: Path, name: str) -> Sweep | None:
-    """By its name, or by the path of its folder."""
-    if RunFolder(runs_dir / name).exists():
-        return None
-    candidates = (Sweep(path.resolve()) for path in (runs_dir / name, Path(name).expanduser()))
-    return next((sweep for sweep in candidates if sweep.exists()), None)
-
-
-def find_runs(runs_dir: Path, name: str) -> list[RunFolder]:
-    """A sweep's points, or the one run of that name."""
-    if not (sweep := find_sweep(runs_dir, name)):
-        return [find_run(runs_dir, name)]
-    if not (runs := sweep.runs()):
-        raise RequestError(f"The runs of the sweep {sweep.name} were all deleted: submit it again.")
-    return runs
-
-
-def describe_point(values: dict[str, str]) -> str:
-    """On one line, whatever the values hold."""
-    return " ".join(f"{key}={text if text.isprintable() else repr(text)}" for key, text in values.items())

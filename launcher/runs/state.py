@@ -4,12 +4,14 @@ import dataclasses
 import re
 import socket
 import time
+from pathlib import Path
 from typing import Literal
 
 import psutil
 
 from launcher.runs.folder import Attempt, Fault, RunFolder, Submission
-from launcher.slurm.tools import UNREACHABLE, JobState
+from launcher.runs.records import as_record
+from launcher.slurm.tools import UNREACHABLE, JobState, Queue
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
 LOST = "It was killed, or its node went down."
@@ -31,6 +33,10 @@ _WAITS_FOR = {
     "ReqNodeNotAvail": "nodes that are down or reserved",
 }
 HEARTBEAT_S = 30
+_LONGEST_SBATCH_S = 120
+_LAST_LINES, _LONGEST_LINE = 8, 300
+_OUR_LINE = re.compile(r"\d\d-\d\d \d\d:\d\d:\d\d  |(srun|slurmstepd\S*): ")
+_ATTEMPT_LINE = re.compile(r"^\d\d-\d\d \d\d:\d\d:\d\d  attempt ", re.MULTILINE)
 OUT_OF_MEMORY = re.compile(r"exceeded memory limit \(\d|Detected \d+ oom[-_]kill event|\d: Out Of Memory")
 _SLURM_NOTICE = re.compile(r"\*\*\* JOB .* CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,.*)?| DUE to .*)? \*\*\*")
 
@@ -56,6 +62,30 @@ _NOTICES = {
 
 
 @dataclasses.dataclass(frozen=True)
+class Waiter:
+    """A submission's `waiter`."""
+
+    node: str
+    pid: int
+    started: float
+    script: str | None = None
+    task: int | None = None
+    earlier: list[str] = dataclasses.field(default_factory=list)
+
+    def find_job(self, queue: Queue) -> str | None:
+        """The job that sbatch made, though its id was never recorded."""
+        jobs = sorted(queue.jobs_of(Path(self.script or "")), key=lambda job: (len(job), job))
+        made = (job for job in jobs if job.partition("_")[0] not in self.earlier)
+        return next((job for job in made if self.task is None or job.endswith(f"_{self.task}")), None)
+
+    def is_alive(self) -> bool:
+        """One on another machine is believed, but not for longer than sbatch can take."""
+        if self.node == socket.gethostname():
+            return is_running(self.pid, self.started)
+        return not self.script or time.time() - self.started < _LONGEST_SBATCH_S
+
+
+@dataclasses.dataclass(frozen=True)
 class Record:
     """What a folder says of its latest submission."""
 
@@ -70,6 +100,20 @@ class Record:
     @property
     def slurm_job_id(self) -> str | None:
         return (self.attempt.successor or self.attempt.slurm_job_id) if self.attempt else self.submission.slurm_job_id
+
+    @property
+    def waiter(self) -> Waiter | None:
+        return None if self.attempt else as_record(Waiter, self.submission.waiter)
+
+    @property
+    def is_being_queued(self) -> bool:
+        """sbatch was called, or was about to be, and its answer is not recorded."""
+        return bool(self.waiter and self.waiter.script)
+
+    def with_job_found(self, queue: Queue) -> "Record":
+        if not (self.waiter and self.waiter.script and (job_id := self.waiter.find_job(queue))):
+            return self
+        return Record(dataclasses.replace(self.submission, slurm_job_id=job_id, waiter=None), self.attempts)
 
     @property
     def was_cancelled(self) -> bool:
@@ -110,6 +154,10 @@ def decide(record: Record, job: JobState, alive: bool, log: str) -> tuple[State,
 def _decide_local(record: Record, alive: bool, log: str) -> tuple[State, str | None]:
     if record.attempt:
         return ("running", None) if alive else ("failed", "Its process was killed, or the machine restarted.")
+    if record.is_being_queued:
+        if alive:
+            return "pending", "It is being handed to Slurm, whose answer is not known yet."
+        return "failed", cause_in_log(log) or "Its submission was interrupted, and Slurm has no job for it."
     if alive:
         return "pending", "It waits for its turn."
     if record.submission.waiter:
@@ -134,23 +182,15 @@ def is_alive(run: RunFolder, attempt: Attempt) -> bool:
         return False
     if attempt.node != socket.gethostname():
         return has_heartbeat(run, attempt)
-    return _is_running(attempt.pid, attempt.started)
+    return is_running(attempt.pid, attempt.started)
 
 
-def has_waiter(submission: Submission) -> bool:
-    """Whether a command still means to start this run. One on another machine is believed."""
-    waiter = submission.waiter
-    if not waiter or submission.cancelled:
-        return False
-    return waiter["node"] != socket.gethostname() or _is_running(waiter["pid"], waiter["started"])
-
-
-def _is_running(pid: int, started_by: float) -> bool:
+def is_running(pid: int, started_by: float) -> bool:
     try:
         process = psutil.Process(pid)
         # A process that began later has merely inherited the pid.
-        return process.create_time() <= started_by + 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+        return pid > 0 and process.create_time() <= started_by + 2 and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, ValueError, OverflowError):
         return False
 
 
@@ -167,3 +207,10 @@ def cause_in_log(log: str) -> str | None:
         return ending.cause
     last_line = log.strip().rpartition("\n")[2]
     return f"Its log ends with: {last_line}" if last_line else None
+
+
+def last_lines(log: str) -> list[str]:
+    """Of what the job itself printed in its latest attempt."""
+    own = _ATTEMPT_LINE.split(log)[-1].split("\n")[1:]
+    shown = (line.rstrip().rpartition("\r")[2] for line in own if not _OUR_LINE.match(line))
+    return [line[:_LONGEST_LINE] for line in shown if line.strip()][-_LAST_LINES:]

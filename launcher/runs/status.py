@@ -1,16 +1,19 @@
 """The status of runs: from their folders, and from Slurm only what a folder cannot know."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from launcher import files
-from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.state import LOST, Record, State, decide, has_waiter, is_alive, read_record
+from launcher.credentials import hide_secrets
+from launcher.runs.folder import Attempt, Progress, RunFolder
+from launcher.runs.state import LOST, Record, State, decide, is_alive, last_lines, read_record
 from launcher.slurm.tools import UNREACHABLE, Queue, query_queue
 
 _LOG_TAIL_BYTES = 8192
+_POINTS_TO_LOG = re.compile("its log shows")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Status:
     """Slurm's estimate, in the cluster's time."""
     attempts: list[Attempt]
     metrics: dict[str, Any]
+    last_lines: list[str] = dataclasses.field(default_factory=list)
+    """What a program printed before it failed, where `cause` cannot tell why."""
 
     @property
     def is_live(self) -> bool:
@@ -50,17 +55,21 @@ def read_statuses(runs: Sequence[RunFolder]) -> list[Status]:
     for run in runs:
         _read_with_parents(run, records)
     # Stopped runs too, since `sbatch job.sbatch` leaves no trace in a folder until the job starts.
-    asked = [
-        run for run, r in records.items() if r.slurm_job_id and not (r.attempt and r.attempt.outcome == "completed")
-    ]
-    unsettled = [str(records[run].slurm_job_id) for run in asked if not records[run].is_settled]
-    queue = query_queue({run.path.stat().st_uid for run in asked}, unsettled) if asked else Queue()
+    asked = [run for run, record in records.items() if _may_have_job(run, record)]
+    unsettled = [job_id for run in asked if not records[run].is_settled and (job_id := records[run].slurm_job_id)]
+    queue = query_queue({run.owner() for run in asked}, unsettled) if asked else Queue()
     statuses: dict[RunFolder, Status] = {}
     for run, record in records.items():
         status = _status(run, record, queue)
         parents = [statuses[parent] for parent in _parents(record) if parent in statuses]
         statuses[run] = _behind_parents(status, record, parents)
     return [statuses[run] for run in runs]
+
+
+def _may_have_job(run: RunFolder, record: Record) -> bool:
+    if record.attempt and record.attempt.outcome == "completed":
+        return False
+    return bool(record.slurm_job_id or record.is_being_queued) or (not record.waiter and run.script_file.exists())
 
 
 def _parents(record: Record) -> list[RunFolder]:
@@ -72,7 +81,6 @@ def _read_with_parents(run: RunFolder, records: dict[RunFolder, Record], childre
     """Parents come first."""
     if run in records or run in children:
         return
-    run.manifest()  # refuses a newer format
     record = read_record(run)
     for parent in filter(RunFolder.exists, _parents(record)):
         _read_with_parents(parent, records, (*children, run))
@@ -80,16 +88,19 @@ def _read_with_parents(run: RunFolder, records: dict[RunFolder, Record], childre
 
 
 def _status(run: RunFolder, record: Record, queue: Queue) -> Status:
-    alive = is_alive(run, record.attempt) if record.attempt else has_waiter(record.submission)
+    alive = is_alive(run, record.attempt) if record.attempt else _is_awaited(record, queue)
     # Read again: a run that ended a moment ago has since written how.
     latest = record if record.is_settled else read_record(run)
-    log = "" if latest.is_settled else files.read_tail(run.log_file, _LOG_TAIL_BYTES, latest.submission.log_offset)
+    alive |= latest.attempt != record.attempt or latest.waiter != record.waiter
+    latest = latest.with_job_found(queue)
+    is_explained = latest.is_settled and not _POINTS_TO_LOG.search(latest.attempts[-1].cause or "")
+    log = "" if is_explained else hide_secrets(_log_tail(run, latest))
     job_id = latest.slurm_job_id
     job = queue.jobs.get(job_id or "", UNREACHABLE)
-    state, cause = decide(latest, job, alive or latest.attempt != record.attempt, log)
-    progress = files.read_json(run.progress_file) or {}
+    state, cause = decide(latest, job, alive, log)
+    progress = run.progress()
     attempts = _with_inferred_ends(latest, state, cause, progress)
-    if state in ("failed", "cancelled") and (by_hand := queue.live_by_script.get(run.script_file, set()) - {job_id}):
+    if state in ("failed", "cancelled") and (by_hand := queue.live_jobs_of(run.script_file) - {job_id}):
         job_id = min(by_hand)
         state, cause, job = "pending", None, queue.jobs[job_id]
     return Status(
@@ -97,15 +108,30 @@ def _status(run: RunFolder, record: Record, queue: Queue) -> Status:
         path=str(run.path),
         state=state,
         slurm_job_id=job_id,
-        step=progress.get("step"),
-        total_steps=progress.get("total_steps"),
-        loss=progress.get("loss"),
-        seconds_left=progress.get("seconds_left") if state == "running" else None,
-        cause=cause,
+        step=progress.step if progress else None,
+        total_steps=progress.total_steps if progress else None,
+        loss=progress.loss if progress else None,
+        seconds_left=progress.seconds_left if progress and state == "running" else None,
+        cause=hide_secrets(cause),
         expected_start=job.expected_start if state == "pending" else None,
         attempts=attempts,
         metrics=run.metrics(),
+        last_lines=last_lines(log) if state == "failed" and _POINTS_TO_LOG.search(cause or "") else [],
     )
+
+
+def _is_awaited(record: Record, queue: Queue) -> bool:
+    """Whether a command still means to start it. While Slurm is silent, sbatch may have done so."""
+    if not record.waiter or record.submission.cancelled:
+        return False
+    return record.waiter.is_alive() or (record.is_being_queued and not queue.has_answered)
+
+
+def _log_tail(run: RunFolder, record: Record) -> str:
+    try:
+        return files.read_tail(run.log_file, _LOG_TAIL_BYTES, min(max(record.submission.log_offset, 0), run.log_size()))
+    except PermissionError:  # a colleague's, which holds a secret
+        return ""
 
 
 def _behind_parents(status: Status, record: Record, parents: list[Status]) -> Status:
@@ -125,14 +151,14 @@ def _behind_parents(status: Status, record: Record, parents: list[Status]) -> St
     return status
 
 
-def _with_inferred_ends(record: Record, state: State, cause: str | None, progress: dict[str, Any]) -> list[Attempt]:
+def _with_inferred_ends(record: Record, state: State, cause: str | None, progress: Progress | None) -> list[Attempt]:
     """The attempts with what they could not write themselves: an end by force, and the steps that were lost."""
-    attempts = [dataclasses.replace(attempt) for attempt in record.attempts]
+    attempts = [dataclasses.replace(attempt, cause=hide_secrets(attempt.cause)) for attempt in record.attempts]
     if attempts and (last := attempts[-1]).outcome is None:
         if state != "running" and state != "completed":
             last.cause = cause if record.attempt and state != "pending" else LOST
-        if progress.get("attempt") == last.number:
-            last.first_step, last.last_step = progress["first_step"], progress["step"]
+        if progress and progress.attempt == last.number:
+            last.first_step, last.last_step = progress.first_step, progress.step
     for index, attempt in enumerate(attempts):
         if attempt.last_step is not None and attempt.outcome not in (None, "completed"):
             later_starts = (later.first_step for later in attempts[index + 1 :] if later.first_step is not None)

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from launcher import files
+from launcher.credentials import hide_secrets
 from launcher.node.allocation import node_name
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import LOST, has_heartbeat, is_alive
@@ -38,10 +39,11 @@ def claim(run: RunFolder, job_id: str | None, previous: Attempt | None = None) -
     if last and last.outcome is None:
         _close_lost(run, last)
     run.stop_file.unlink(missing_ok=True)
+    shutil.rmtree(run.ranks_dir(attempt.number), ignore_errors=True)  # of an attempt whose own file was lost
     run.ranks_dir(attempt.number).mkdir()
     with contextlib.suppress(OSError):
         run.reserve_file.write_bytes(os.urandom(_RESERVE_BYTES))  # random, or a file system may compress it away
-    run.append_event("attempt_started", attempt=attempt.number, node=node, slurm_job_id=job_id)
+    run.append_event("attempt_started", attempt=attempt.number, node=node, slurm_job_id=job_id, pid=attempt.pid)
     log("attempt", f"{attempt.number} of {run.name} on {node}" + (f", Slurm job {job_id}" if job_id else ""))
     return attempt
 
@@ -51,7 +53,7 @@ def _still_owns(run: RunFolder, attempt: Attempt, own_job_id: str | None) -> boo
         return is_alive(run, attempt)
     if not attempt.is_open or attempt.slurm_job_id == own_job_id:
         return False
-    job = query_queue([run.path.stat().st_uid], [attempt.slurm_job_id]).jobs.get(attempt.slurm_job_id)
+    job = query_queue([run.owner()], [attempt.slurm_job_id]).jobs.get(attempt.slurm_job_id)
     return job.is_running if job else has_heartbeat(run, attempt)
 
 
@@ -79,20 +81,20 @@ def since_started_by_hand(run: RunFolder) -> list[Attempt]:
 
 def measure_progress(run: RunFolder, attempt: Attempt) -> None:
     saves = [event for event in run.events() if event["event"] == "checkpoint"]
-    own = [event.get("step") for event in saves if event.get("attempt") == attempt.number]
-    earlier = [event.get("step") or 0 for event in saves if event.get("attempt") != attempt.number]
-    attempt.saved_step = next((event["step"] for event in reversed(saves) if event.get("step") is not None), None)
-    progress = files.read_json(run.progress_file) or {}
-    if progress.get("attempt") == attempt.number:
-        attempt.first_step = progress["first_step"]
-        attempt.last_step = max(progress["step"], *(step or 0 for step in own), 0)
+    steps = [(event.get("attempt"), step if type(step := event.get("step")) is int else None) for event in saves]
+    own = [step for number, step in steps if number == attempt.number]
+    earlier = [step or 0 for number, step in steps if number != attempt.number]
+    attempt.saved_step = next((step for _, step in reversed(steps) if step is not None), None)
+    if (progress := run.progress()) and progress.attempt == attempt.number:
+        attempt.first_step = progress.first_step
+        attempt.last_step = max(progress.step, *(step or 0 for step in own), 0)
     attempt.advanced = any(step is None or step > max(earlier, default=0) for step in own)
 
 
 def record_end(run: RunFolder, attempt: Attempt, decision: Decision) -> None:
     run.reserve_file.unlink(missing_ok=True)  # room for the cause, should the disk be full
     attempt.ended, attempt.outcome = time.time(), decision.outcome
-    attempt.cause, attempt.remedy, attempt.change = decision.cause, decision.remedy, decision.change
+    attempt.cause, attempt.remedy, attempt.change = hide_secrets(decision.cause), decision.remedy, decision.change
     _write_end(run, attempt)
     change = f" Next: {attempt.change}." if attempt.change else ""
     log(attempt.outcome, f"{attempt.cause}{change}" if attempt.cause else f"in {attempt.ended - attempt.started:.0f} s")

@@ -9,9 +9,10 @@ from typing import Any, Literal
 from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
+from launcher.credentials import hide_secrets
 from launcher.errors import JobError
 from launcher.node import budget
-from launcher.runs.folder import CACHE_FOLDER, NOT_FIGURES, RunFolder
+from launcher.runs.folder import CACHE_FOLDER, NOT_FIGURES, Progress, RunFolder
 from launcher.runs.follow import describe_progress
 from launcher.runtime.attempts import since_started_by_hand
 from launcher.runtime.heartbeat import Heartbeat
@@ -19,7 +20,7 @@ from launcher.runtime.log import log
 from launcher.runtime.ranks import Rank
 from launcher.runtime.recovery import count
 
-_PROGRESS_GAP_S = 0.5
+_PROGRESS_GAP_S, _LONGEST_GAP_S = 0.5, 10.0
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -39,7 +40,9 @@ class Job:
     path: Path
     checkpoints_dir: Path
     cache_dir: Path
-    """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live."""
+    """Shared by the runs of one `runs_dir`. Anything in it may be deleted while no run is live; see `use_cached`."""
+    attempt: int
+    """The number of this start of the run, from 1."""
     rank: int
     local_rank: int
     world_size: int
@@ -57,9 +60,9 @@ class Job:
         self._run = run
         # On Slurm the allocation counts, not the config: sbatch's own flags may have changed it.
         self._runs_locally = config.runs_here
-        self._attempt = len(run.attempts())
+        self.attempt = len(run.attempts())
         self._first_progress: tuple[int, float] | None = None
-        self._progress_written, self._last_step = 0.0, 0
+        self._progress_due, self._last_step = 0.0, 0
         self._resumed_step: int | None = None
 
     @property
@@ -98,7 +101,7 @@ class Job:
     def event(self, event: str, message: str | None = None, /, **details: Any) -> None:
         """Append to events.jsonl, and to the log if there is a message."""
         self.alive()
-        details = {"attempt": self._attempt} | details
+        details = {"attempt": self.attempt} | details
         if event == "resumed":
             self._resumed_step = details.get("step")
         if self.rank == 0:
@@ -123,16 +126,18 @@ class Job:
         first_step, first_time = self._first_progress = self._first_progress or (step, now)
         self._last_step = step
         left = (now - first_time) / (step - first_step) * (total_steps - step) if step > first_step else None
-        values = dict(step=step, total_steps=total_steps, loss=loss, tokens_per_s=tokens_per_s, seconds_left=left)
-        if now - self._progress_written >= _PROGRESS_GAP_S or step == total_steps or self.stop_requested:
-            start = max(first_step - 1, 0) if self._resumed_step is None else self._resumed_step
-            self._write(self._run.progress_file, values | {"attempt": self._attempt, "first_step": start})
-            self._progress_written = now
-        return describe_progress(values)
+        start = max(first_step - 1, 0) if self._resumed_step is None else self._resumed_step
+        figures = (None if figure is None else float(figure) for figure in (loss, tokens_per_s))
+        progress = Progress(int(step), int(total_steps), next(figures), next(figures), left, self.attempt, int(start))
+        if now >= self._progress_due or step == total_steps or self.stop_requested:
+            self._write(self._run.progress_file, vars(progress))
+            # On a busy disk, waiting for the write must stay a small part of the training's time.
+            self._progress_due = now + min(max(100 * (time.monotonic() - now), _PROGRESS_GAP_S), _LONGEST_GAP_S)
+        return describe_progress(progress)
 
     def report(self, **metrics: Any) -> None:
         """Add to the figures that `status` shows."""
-        self._write(self._run.metrics_file, self._run.metrics() | metrics)
+        self._write(self._run.metrics_file, self._run.metrics() | hide_secrets(metrics))
 
     def describe_figure(
         self, name: str, *, better: Literal["lower", "higher"], label: str | None = None, is_share: bool = False
@@ -158,7 +163,12 @@ class Job:
 
     def recall(self, name: str) -> Any:
         """What an earlier attempt remembered under this name, or None."""
-        return files.read_json(self._run.state_dir / f"decision-{name}.json")
+        file = self._run.state_dir / f"decision-{name}.json"
+        try:
+            return files.read_json(file)
+        except ValueError:
+            self.warn(f"{file} is damaged, so what it held is decided anew.")
+            return None
 
     @contextmanager
     def saving_model(self) -> Iterator[Path]:
@@ -172,7 +182,7 @@ class Job:
         from tensorboardX import SummaryWriter  # slow to import, and only such a run needs it
 
         if not self._tensorboard:  # a file for each attempt, so that a record cut short by a crash hides nothing
-            writer = SummaryWriter(str(self.path / "tensorboard"), flush_secs=5, filename_suffix=f".{self._attempt:06}")
+            writer = SummaryWriter(str(self.path / "tensorboard"), flush_secs=5, filename_suffix=f".{self.attempt:06}")
             self._tensorboard = self._cleanup.enter_context(writer)
         step = details.get("step")
         for name, value in details.items():

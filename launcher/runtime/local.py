@@ -25,7 +25,10 @@ def run_here(reserved: dict[RunFolder, Submission]) -> None:
             del unstarted[run]
             if len(reserved) > 1:
                 print(f"--- {run.name} ({number} of {len(reserved)})", flush=True)
-            was_interrupted = _debug(run) if run.config().debug else _run_frozen(run)
+            birth = run.birth()
+            was_interrupted = _debug(run) if run.config().debug else _run_frozen(run, birth)
+            if run.was_deleted(birth):
+                raise RequestError(f"{run.name} was deleted while it ran: submit it again, if it is still wanted.")
             if len(run.attempts()) == submission.attempts_before:  # it could not start, and its log says why
                 _amend(run, submission, waiter=None)
             if was_interrupted:
@@ -53,12 +56,12 @@ def _await_parents(run: RunFolder, submission: Submission) -> bool:
     return run.submission() == submission
 
 
-def _run_frozen(run: RunFolder) -> bool:
+def _run_frozen(run: RunFolder, birth: str) -> bool:
     """Start the supervisor that Slurm would start, and show its log until it ends. True if a signal came."""
     start = run.log_size()
     with run.log_file.open("ab") as log:
         process = subprocess.Popen(
-            frozen_command("supervisor", run),
+            frozen_command("supervisor", run, birth),
             cwd=run.code_dir,
             env=frozen_environment(os.environ),
             stdin=subprocess.DEVNULL,

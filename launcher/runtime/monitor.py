@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from launcher import files
@@ -14,16 +15,21 @@ from launcher.node.budget import sum_counters
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import HEARTBEAT_S
 from launcher.runtime.diagnosis import Evidence
-from launcher.runtime.log import log
+from launcher.runtime.log import LogGuard, log
 from launcher.runtime.rank_processes import RankProcesses, rendezvous
 from launcher.runtime.ranks import read_reports, stack_file
 from launcher.slurm import current_job
 
 _TICK_S = 0.05
+_CHECK_RUN_S = 0.25  # less than it takes to submit another run of the same name
 _EVIDENCE_BYTES = 65536
 _STACKS_WAIT_S = 5
 _REQUEUE_TAKES_S = 5
 _END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+class RunDeleted(Exception):
+    """Its folder may be another run's by now, so nothing more is written there."""
 
 
 class Signals:
@@ -32,6 +38,7 @@ class Signals:
     def __init__(self, run: RunFolder) -> None:
         self.processes: RankProcesses | None = None
         self._run = run
+        self.is_owner = False  # until it is, the stop file is another supervisor's
         self.terminated = self.impatient = False
         self.warned = False  # by Slurm, before the time limit and, at some sites, before a preemption
         for number in (*_END_SIGNALS, signal.SIGUSR1):
@@ -49,7 +56,8 @@ class Signals:
         self.warned |= number == signal.SIGUSR1
         self.impatient |= number == signal.SIGQUIT
         with contextlib.suppress(OSError):
-            self._run.stop_file.touch()  # a file, since NCCL and data loaders have their own uses for signals
+            if self.is_owner:
+                self._run.stop_file.touch()  # a file, since NCCL and data loaders have their own uses for signals
 
     def _pause(self, _number: int, _frame: object) -> None:
         """Ctrl-Z does not reach the ranks, which have process groups of their own."""
@@ -59,15 +67,23 @@ class Signals:
             processes.signal_groups(signal.SIGCONT)
 
 
-def run_attempt(run: RunFolder, config: Config, attempt: Attempt, signals: Signals) -> Evidence:
+def run_attempt(run: RunFolder, birth: str, config: Config, attempt: Attempt, signals: Signals) -> Evidence:
     job_id, log_start, kills_before = attempt.slurm_job_id, run.log_size(), _kernel_memory_kills()
     with rendezvous(config, attempt.node) as variables:
         signals.processes = processes = RankProcesses(run, config, variables, on_slurm=job_id is not None)
+        guard = LogGuard(run.log_file, log_start)
+
+        def check_run() -> None:
+            if run.was_deleted(birth):
+                raise RunDeleted
+            guard.look()
+
         try:
-            hung = _watch(run, config, attempt, processes, signals)
+            hung = _watch(run, config, attempt, processes, signals, check_run)
             exit_code = processes.exit_code()
         finally:
             processes.kill(job_is_ending=signals.terminated)
+        check_run()
     reports = read_reports(run, attempt.number)
     all_completed = [report.end for report in reports] == ["completed"] * config.world_size
     return Evidence(
@@ -85,14 +101,25 @@ def run_attempt(run: RunFolder, config: Config, attempt: Attempt, signals: Signa
     )
 
 
-def _watch(run: RunFolder, config: Config, attempt: Attempt, processes: RankProcesses, signals: Signals) -> bool:
+def _watch(
+    run: RunFolder,
+    config: Config,
+    attempt: Attempt,
+    processes: RankProcesses,
+    signals: Signals,
+    check_run: Callable[[], None],
+) -> bool:
     """Return when the ranks have ended or must be killed, and tell whether they hang."""
     hang_after_s = parse_seconds(config.recovery.hang_after, "recovery.hang_after")
     gap_s = min(hang_after_s / 10, HEARTBEAT_S)
     relayed: set[Path] = set()
+    next_check = 0.0
     signs, silent_looks, next_look, deadline = None, 0, time.monotonic() + gap_s, None
     while processes.exit_code() is None and not signals.impatient and time.monotonic() < (deadline or math.inf):
         time.sleep(_TICK_S)
+        if time.monotonic() >= next_check:
+            check_run()
+            next_check = time.monotonic() + _CHECK_RUN_S
         if signals.terminated and deadline is None:
             deadline = time.monotonic() + _seconds_to_save(attempt.slurm_job_id)
         if time.monotonic() < next_look:
@@ -142,5 +169,5 @@ def _kernel_memory_kills() -> int:
 def _relay_gpu_checks(run: RunFolder, attempt: int, relayed: set[Path]) -> None:
     """Record the checks that the workers of other nodes have left, as those do not write to events.jsonl."""
     for file in sorted(set(run.ranks_dir(attempt).glob("gpus-[1-9]*.json")) - relayed):
-        run.append_event("gpu_check", attempt=attempt, **files.read_json(file)["details"])
+        run.append_event("gpu_check", attempt=attempt, **files.read_object(file).get("details", {}))
         relayed.add(file)

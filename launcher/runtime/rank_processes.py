@@ -82,9 +82,9 @@ def _srun(config: Config) -> list[str]:
     ]
 
 
-def frozen_command(module: str, run: RunFolder) -> list[str]:
+def frozen_command(module: str, run: RunFolder, *arguments: str) -> list[str]:
     """To be started in `run.code_dir`: unlike PYTHONPATH, a working folder can have a colon in its name."""
-    return [sys.executable, "-m", f"launcher.runtime.{module}", str(run.path)]
+    return [sys.executable, "-m", f"launcher.runtime.{module}", str(run.path), *arguments]
 
 
 def frozen_environment(environment: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 from launcher import files
 from launcher.runs.folder import Fault, RunFolder
+from launcher.runs.records import as_record
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,5 +57,5 @@ def stack_file(run: RunFolder, attempt: int, rank: int) -> Path:
 
 def read_reports(run: RunFolder, attempt: int) -> list[Report]:
     """Of the ranks that have started, in order."""
-    found = (files.read_json(path) for path in run.ranks_dir(attempt).glob("rank-*.json"))
-    return sorted((Report(**values) for values in found if values), key=lambda report: report.rank)
+    found = (as_record(Report, files.read_object(path)) for path in run.ranks_dir(attempt).glob("rank-*.json"))
+    return sorted(filter(None, found), key=lambda report: report.rank)

@@ -1,44 +1,52 @@
 """The supervisor: it claims a run, starts its ranks, diagnoses each attempt's end, and acts on it.
 
-    python -m launcher.runtime.supervisor RUN_FOLDER
+    python -m launcher.runtime.supervisor RUN_FOLDER CREATED
 
 It stays small and free of torch, so that it outlives whatever kills the ranks.
 """
 
+import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import files
 from launcher.config.schema import Config
-from launcher.config.units import format_mib, parse_mib
+from launcher.config.units import format_bytes, format_mib, parse_mib
+from launcher.errors import RequestError
 from launcher.node import allocation
+from launcher.runs import cache
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import Ending
 from launcher.runtime import recovery
 from launcher.runtime.attempts import claim, measure_progress, record_end, since_started_by_hand, was_cancelled
 from launcher.runtime.diagnosis import DISK_FULL, Evidence, diagnose, diagnose_error, is_disk_full
 from launcher.runtime.log import log, start_log
-from launcher.runtime.monitor import Signals, run_attempt
+from launcher.runtime.monitor import RunDeleted, Signals, run_attempt
 from launcher.runtime.recovery import Decision, Situation
 from launcher.slurm import bad_nodes, current_job
 from launcher.slurm.tools import call, expand_nodes, on_compute_node
 
 
-def supervise(run: RunFolder) -> int:
-    """The exit status: 0 only if nothing is left to do, so that Slurm never shows a failure as COMPLETED."""
+def supervise(run: RunFolder, birth: str | None) -> int:
+    """The exit status: 0 only if nothing is left to do, so that Slurm never shows a failure as COMPLETED.
+
+    `birth` is that of the run that submitted this job. The scripts of the first release give none.
+    """
+    birth = birth or (run.birth() if run.manifest()["format"] == 1 else "")
+    if run.was_deleted(birth):
+        raise RunDeleted
     config = run.config()
     on_slurm = config.cluster.scheduler == "slurm"
     if on_slurm and not on_compute_node():
         print("retorta: This script would train on the login node: give it to sbatch.", file=sys.stderr)
         return 2
     job_id, attempt = current_job.job_id() if on_slurm else None, None
-    signals = None
+    signals = Signals(run)  # before the claim, from which on `cancel` sends its signal here
     while attempt := claim(run, job_id, attempt):
-        signals = signals or Signals(run)
+        signals.is_owner = True
         if signals.terminated or signals.warned:
             run.stop_file.touch()
         if was_cancelled(run, attempt):
@@ -49,7 +57,7 @@ def supervise(run: RunFolder) -> int:
             record_end(run, attempt, Decision("failed", cause))
             return 1
 
-        evidence = run_attempt(run, config, attempt, signals)
+        evidence = run_attempt(run, birth, config, attempt, signals)
         ending = diagnose(evidence)
         attempt.fault = ending.fault
         measure_progress(run, attempt)
@@ -65,7 +73,16 @@ def supervise(run: RunFolder) -> int:
             _requeue(run, attempt, current_job.Change(mib, _excluded(evidence, ending)))
         if decision.outcome != "retried":
             break
-    return 0 if run.attempts()[-1].outcome == "completed" else 1
+    status = 0 if run.has_completed() else 1
+    if attempt and attempt.outcome != "requeued":
+        _trim_cache(run, config)
+    return status
+
+
+def _trim_cache(run: RunFolder, config: Config) -> None:
+    with contextlib.suppress(OSError, RequestError):  # the run's result does not depend on it
+        if freed := cache.evict(run, parse_mib(config.cache_limit) * 2**20):
+            log("cache", f"evicted {format_bytes(freed)}, to keep within cache_limit={config.cache_limit}")
 
 
 def _assess(config: Config, attempts: Sequence[Attempt], evidence: Evidence, ending: Ending) -> Situation:
@@ -140,7 +157,7 @@ def _store_memory(run: RunFolder, mem: str) -> None:
         files.write_text(file, re.sub(f"^{key}.*$", key + mem, text, count=1, flags=re.MULTILINE))
 
 
-@contextmanager
+@contextlib.contextmanager
 def attempt_in_process(run: RunFolder) -> Iterator[None]:
     """Keep the records of an attempt whose job runs in this very process."""
     start_log(also_to=run.log_file)
@@ -163,7 +180,11 @@ def attempt_in_process(run: RunFolder) -> Iterator[None]:
 if __name__ == "__main__":
     start_log()
     try:
-        sys.exit(supervise(RunFolder(Path(sys.argv[1]).resolve())))
+        sys.exit(supervise(RunFolder(Path(sys.argv[1]).resolve()), next(iter(sys.argv[2:]), None)))
+    except RunDeleted:
+        sys.exit("The run that submitted this job has been deleted, so the job ends.")
+    except RequestError as refusal:
+        sys.exit(f"retorta: {refusal}")
     except OSError as failure:
         if not is_disk_full(failure):
             raise

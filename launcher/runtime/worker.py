@@ -20,20 +20,25 @@ from types import ModuleType
 from launcher import files
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
+from launcher.credentials import hide_secrets
 from launcher.errors import JobError, RequestError, Stopped
 from launcher.node.allocation import node_name
 from launcher.node.gpu_check import GpuCheck, check_gpus, number_gpus_as_slurm_does
 from launcher.node.libraries import set_library_defaults
 from launcher.requests.chains import check_in_job
+from launcher.requests.inputs import describe_changed_inputs
 from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job, with_former_values
+from launcher.runs.cache import working_for
 from launcher.runs.folder import RunFolder
 from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_full
 from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.job import Job
 from launcher.runtime.log import log, start_log
 from launcher.runtime.ranks import Rank, Report, report_file, stack_file
+from launcher.text import printable
 
 _POLL_S = 0.05
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class _NodeFault(JobError):
@@ -51,7 +56,7 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
         heartbeat.start(parse_seconds(config.recovery.hang_after, "recovery.hang_after"))
     job = Job(run, config, rank, heartbeat, cleanup := contextlib.ExitStack())
     try:
-        with contextlib.chdir(run.path), cleanup:
+        with contextlib.chdir(run.path), working_for(run), cleanup:
             job.event("environment", python=platform.python_version(), packages=_package_versions(run))
             check = _check_node(run, attempt, config, rank)
             if check.problem:
@@ -64,7 +69,13 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             job.config = config = with_former_values(config, module)
             job.settings = build_settings(module, config.job)
             check_in_job(module, config, job.settings, job.inputs)
+            if changes := describe_changed_inputs(run, config):
+                raise JobError(
+                    f"{changes[0]}: put the old content back to continue, or repeat the command for a new run."
+                )
             _run(module, job)
+            for change in describe_changed_inputs(run, config) if rank.number == 0 else ():
+                job.warn(f"{change}, while it ran: its result may be of either content.", inputs="changed")
     except Stopped:
         heartbeat.update(end="stopped")
         raise
@@ -73,7 +84,9 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             run.reserve_file.unlink(missing_ok=True)
         ending = diagnose_error(error, rank.world_size)
         heartbeat.update(
-            end="raised", fault="node" if isinstance(error, _NodeFault) else ending.fault, cause=ending.cause
+            end="raised",
+            fault="node" if isinstance(error, _NodeFault) else ending.fault,
+            cause=hide_secrets(ending.cause),
         )
         with contextlib.suppress(OSError):
             job.event("error", cause=ending.cause)
@@ -141,6 +154,32 @@ def _leave_with_supervisor() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _stop_on_signals(run: RunFolder) -> None:
+    """Only in the rank itself: a forked child gets the usual handlers back, so that a pool can terminate it."""
+
+    def request_stop(_number: int, _frame: object) -> None:
+        with contextlib.suppress(OSError):
+            run.stop_file.touch()
+
+    numbers = [number for number in _STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    usual = {number: signal.signal(number, request_stop) for number in numbers}
+    forking = threading.local()
+
+    def block() -> None:  # or a child would lose a signal that comes before its handlers are back
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            if signal.getsignal(number) is request_stop:
+                signal.signal(number, handler)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
 def _explain(error: Exception, rank: Rank) -> None:
     """A traceback, unless the cause says it all or another rank has the real one."""
     if isinstance(error, JobError | RequestError):
@@ -148,6 +187,7 @@ def _explain(error: Exception, rank: Rank) -> None:
     ending = diagnose_error(error, rank.world_size)
     text = f"{ending.cause}\n" if ending.fault == "lost_contact" else "".join(traceback.format_exception(error))
     with contextlib.suppress(OSError):
+        text = printable(hide_secrets(text), keep_lines=True)
         sys.stderr.write(f"rank {rank.number}: {text}" if rank.world_size > 1 else text)
 
 
@@ -156,9 +196,7 @@ def main(run: RunFolder) -> int:
     _leave_with_supervisor()
     rank = Rank.from_environment(os.environ)
     os.environ |= {"RANK": str(rank.number), "LOCAL_RANK": str(rank.local_number)}
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: run.stop_file.touch())
+    _stop_on_signals(run)
     try:
         faulthandler.register(signal.SIGUSR2, stack_file(run, len(run.attempts()), rank.number).open("w"))
         execute(run, rank)

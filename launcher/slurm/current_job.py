@@ -4,9 +4,10 @@ import dataclasses
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from launcher.slurm.tools import call, is_unreachable, query_settings, sbatch_command
+from launcher.slurm.tools import call, is_unreachable, query_queue, query_settings, sbatch_command
 
 _RETRY_FOR_S = 600  # for a controller that is being restarted
 _DEFAULT_KILL_WAIT = "30 sec"
@@ -89,8 +90,14 @@ def drop_if_held(job_id: str) -> None:
 def submit_successor(script: Path, change: Change) -> str:
     flags = [f"--mem={change.mib}M"] if change.mib else []
     flags += [f"--exclude={','.join(change.excluded)}"] if change.excluded else []
-    answer = _call_with_retries(*sbatch_command(), "--parsable", f"--chdir={script.parent}", *flags, str(script))
-    return answer.strip().rpartition("\n")[2].partition(";")[0]
+    earlier = query_queue((), ()).jobs_of(script) | {job_id()}
+
+    def unanswered() -> str | None:
+        """The job of an sbatch whose answer was lost."""
+        return min(query_queue((), ()).live_jobs_of(script) - earlier, default=None)
+
+    command = *sbatch_command(), "--parsable", f"--chdir={script.parent}", *flags, str(script)
+    return _call_with_retries(*command, has_done=unanswered).strip().rpartition("\n")[2].partition(";")[0]
 
 
 def hand_over_dependents(old_id: str, new_id: str) -> list[str]:
@@ -106,10 +113,12 @@ def hand_over_dependents(old_id: str, new_id: str) -> list[str]:
     return stranded
 
 
-def _call_with_retries(*command: str) -> str:
+def _call_with_retries(*command: str, has_done: Callable[[], str | None] = lambda: None) -> str:
     deadline = time.monotonic() + _RETRY_FOR_S
     while (answer := call(*command)).returncode:
         if not is_unreachable(answer) or time.monotonic() > deadline:
             raise Refused("; ".join(answer.stderr.strip().splitlines()))
         time.sleep(5)
+        if done := has_done():
+            return done
     return answer.stdout

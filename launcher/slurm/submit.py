@@ -13,7 +13,11 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from launcher.config.schema import Config
 from launcher.errors import RequestError
 from launcher.slurm import bad_nodes
-from launcher.slurm.tools import sbatch_command
+from launcher.slurm.tools import may_have_arrived, sbatch_command
+
+
+class Unanswered(RequestError):
+    """sbatch failed in a way that leaves open whether Slurm took the job."""
 
 
 class _ScriptExecutor(submitit.SlurmExecutor):
@@ -39,6 +43,8 @@ def submit(script: Path, config: Config, *flags: str) -> str:
             return _ScriptExecutor(notes).submit_script(script, all_flags)
         except (FailedJobError, FailedSubmissionError) as error:
             said = "; ".join(line.removeprefix("sbatch: error: ") for line in str(error).splitlines())
+            if may_have_arrived(said) or isinstance(error, FailedSubmissionError) or not said.strip():
+                raise Unanswered(said or "sbatch said nothing") from None
             raise RequestError(f"Slurm refused the job ({said}): --dry-run shows what was asked for.") from None
 
 

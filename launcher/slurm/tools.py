@@ -1,6 +1,7 @@
 """Asking Slurm through its command-line tools, and reading their answers, in the forms of versions 20.11 to 25."""
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -8,6 +9,8 @@ import subprocess
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from urllib.parse import quote
+
+from launcher.locations import state_folder
 
 _TIMEOUT_S = 20
 _CONF_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
@@ -48,7 +51,17 @@ FORGOTTEN = JobState("no longer known to Slurm")
 @dataclasses.dataclass(frozen=True)
 class Queue:
     jobs: dict[str, JobState] = dataclasses.field(default_factory=dict)
-    live_by_script: dict[Path, set[str]] = dataclasses.field(default_factory=dict)
+    by_script: dict[Path, set[str]] = dataclasses.field(default_factory=dict)
+    has_answered: bool = False
+
+    def jobs_of(self, script: Path) -> set[str]:
+        """Also those that ended in the last few minutes."""
+        return self.by_script.get(script, set())
+
+    def live_jobs_of(self, script: Path) -> set[str]:
+        """Less those that are ending."""
+        jobs = {job_id: self.jobs[job_id] for job_id in self.jobs_of(script)}
+        return {job_id for job_id, job in jobs.items() if job.is_waiting or job.state in ("CONFIGURING", "RUNNING")}
 
 
 def is_configured() -> bool:
@@ -78,7 +91,12 @@ def call(*command: str) -> subprocess.CompletedProcess[str]:
 
 
 def is_unreachable(answer: subprocess.CompletedProcess[str]) -> bool:
-    return bool(re.search("Unable to contact|timed out|Connection refused|Zero Bytes", answer.stderr))
+    return bool(re.search("Unable to contact|Connection refused", answer.stderr)) or may_have_arrived(answer.stderr)
+
+
+def may_have_arrived(error: str) -> bool:
+    """Whether a request failed only in that its answer was lost."""
+    return bool(re.search("timed out|Zero Bytes|Connection reset|Unexpected missing socket", error))
 
 
 def query_queue(user_ids: Collection[int], job_ids: Sequence[str]) -> Queue:
@@ -98,12 +116,13 @@ def query_queue(user_ids: Collection[int], job_ids: Sequence[str]) -> Queue:
 
 
 def parse_queue(text: str) -> Queue:
-    queue = Queue()
+    queue = Queue(has_answered=True)
+    resolved = functools.cache(lambda *parts: Path(os.path.realpath(Path(*parts))))  # an array has many tasks
     for job_id, state, reason, start, folder, script in re.findall(r"^(\S+)" + r"\t([^\t\n]*)" * 5, text, re.M):
         expected = start if state == "PENDING" and start[:1].isdigit() else None
-        queue.jobs[job_id] = job = JobState(state, None if reason == "None" else reason, expected)
-        if script.endswith("job.sbatch") and (job.is_waiting or state in ("CONFIGURING", "RUNNING")):
-            queue.live_by_script.setdefault(Path(folder, script).resolve(), set()).add(job_id)
+        queue.jobs[job_id] = JobState(state, None if reason == "None" else reason, expected)
+        if script.endswith(".sbatch") and "\0" not in folder + script:
+            queue.by_script.setdefault(resolved(folder, script), set()).add(job_id)
     return queue
 
 
@@ -117,6 +136,13 @@ def _final_state(job_id: str, history: str) -> JobState:
 
 def query_settings() -> dict[str, str]:
     return dict(re.findall(r"^(\w+) += (.*?) *$", call("scontrol", "show", "config").stdout, re.MULTILINE))
+
+
+def largest_array() -> int:
+    """The most tasks that the site allows one job array. 0 if it allows no arrays."""
+    settings = query_settings()
+    tasks = re.findall(r"max_array_tasks=(\d+)", settings.get("SchedulerParameters", ""))
+    return min(map(leading_number, [settings.get("MaxArraySize", "1001"), *tasks]))
 
 
 def query_nodes(partitions: str) -> set[str]:
@@ -141,9 +167,8 @@ def sbatch_command() -> list[str]:
 
 
 def cluster_state(topic: str, cluster: str) -> Path:
-    """What Retorta keeps between commands, for each cluster that shares this home. All of it may be deleted."""
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(state, "retorta", topic, quote(cluster, safe=""))
+    """Apart for each cluster that shares this home."""
+    return state_folder() / topic / quote(cluster, safe="")
 
 
 def parse_table(text: str, columns: Sequence[str]) -> list[dict[str, str]]:

@@ -8,18 +8,20 @@ from typing import Any
 
 from launcher import __version__
 from launcher.config.compose import compose_site, with_overrides
-from launcher.config.fields import build, rules_of, settings_in
+from launcher.config.fields import build, flatten, rules_of, settings_in
 from launcher.config.overrides import format_setting, parse_overrides
 from launcher.config.schema import Config
 from launcher.errors import RequestError
-from launcher.requests.chains import link_parents, parents_of, unlink_parents
+from launcher.requests.chains import is_of_parent, link_parents, parents_of, unlink_parents
 from launcher.requests.checker import Checker, check_machine
+from launcher.requests.inputs import describe_change, describe_changed_inputs, local_inputs
 from launcher.requests.job_code import BUILT_IN, JobCode, build_settings, find_job, with_former_values
-from launcher.requests.request import Request, settle
+from launcher.requests.request import Request, make_request, settle
 from launcher.runs.folder import RunFolder
-from launcher.submission.starting import Start
+from launcher.submission.queuing import Start
 
 _FIXED = ("name", "runs_dir", "planned", "cluster.name", "cluster.scheduler")
+_PUT_BACK = "put the old content back to continue, or repeat the run's command for a new run."
 
 
 @dataclasses.dataclass
@@ -27,9 +29,13 @@ class Resumer:
     words: list[str]
     refreeze: bool
     _checker: Checker = dataclasses.field(default_factory=lambda: Checker(may_download=True))
+    _answers: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def asks_for_changes(self, run: RunFolder) -> bool:
         return self.refreeze or bool(_read_changes(self.words, run.config()))
+
+    def describe_asked(self, run: RunFolder) -> str:
+        return " and ".join([*_read_changes(self.words, run.config()), *["the code"] * self.refreeze])
 
     def prepare(self, run: RunFolder) -> tuple[Start, list[str]]:
         """How to start it, and what to tell the user."""
@@ -39,6 +45,7 @@ class Resumer:
         has_moved = Path(stored.runs_dir, stored.name or "") != run.path  # so its script leads elsewhere
         if not has_moved and not self.asks_for_changes(run):
             check_machine(stored)
+            self._check_inputs_as_frozen(run, stored, manifest)
             return Start(run, stored, parents_of(stored, manifest["inputs"])), []
 
         stored = dataclasses.replace(stored, runs_dir=str(run.path.parent), name=run.name)
@@ -47,6 +54,21 @@ class Resumer:
             notes.append(_describe_refreezing(request, manifest))
         parents = parents_of(request.config, manifest["inputs"])
         return Start(run, request.config, parents, request, "refreeze" if self.refreeze else "resume"), notes
+
+    def _check_inputs_as_frozen(self, run: RunFolder, stored: Config, manifest: dict[str, Any]) -> None:
+        """The job would tell too, but after the queue. Whatever else today's checks say is for its code to judge."""
+        if changes := describe_changed_inputs(run, stored):
+            raise RequestError(f"{changes[0]}: {_PUT_BACK}")
+        code = _frozen_code(run, stored.job["name"])
+        if not manifest["inputs"] or not code.file.is_file():
+            return
+        try:
+            with contextlib.chdir(self._source(run, manifest)):
+                asked = unlink_parents(with_former_values(stored, code.load_for_submission()), manifest["inputs"])
+                request = make_request(asked, may_download=False, shared=self._answers, frozen=code)
+        except RequestError:
+            return
+        _refuse_changed_inputs(run, request)
 
     def _check_again(self, run: RunFolder, stored: Config, manifest: dict[str, Any]) -> tuple[Request, list[str]]:
         source, pins = self._source(run, manifest), manifest["inputs"]
@@ -59,13 +81,21 @@ class Resumer:
         config, settings = settle(link_parents(asked)[0], module)  # new paths start where this command was typed
         changes = _list_changes((stored, build_settings(module, stored.job)), (config, settings))
         _refuse_changes(run.name, changes, harmless=pins)
+        known = dict(flatten(run.stored_config()))
+        if newer := [change.key for change in changes if change.key not in known and not self.refreeze]:
+            raise RequestError(f"The code that {run.name} was frozen with has no key {newer[0]}: add --refreeze.")
         check_machine(config)
 
         asked = unlink_parents(config, pins)
         with contextlib.chdir(source):
             request = self._checker.check(asked, frozen=None if self.refreeze else code)
             # An input may have moved, as long as it is the same.
-            _refuse_changes(run.name, changes, harmless=[key for key in pins if request.inputs.get(key) == pins[key]])
+            local = local_inputs(request.preflight)
+            same = [
+                k for k, pin in pins.items() if (local[k].may_be(pin) if k in local else request.inputs.get(k) == pin)
+            ]
+            _refuse_changes(run.name, changes, harmless=same)
+            _refuse_changed_inputs(run, request)
             return self._checker.plan(request, run), [f"Changed: {change}." for change in changes]
 
     def _source(self, run: RunFolder, manifest: dict[str, Any]) -> Path:
@@ -75,6 +105,15 @@ class Resumer:
         if self.refreeze and "code" in manifest["identity"]:
             raise RequestError(f"The code of {run.name} came from {source}, which is gone: put it back.")
         return Path.cwd()
+
+
+def _refuse_changed_inputs(run: RunFolder, request: Request) -> None:
+    pins, hashes = run.manifest()["inputs"], run.manifest().get("watched", {})
+    if changed := [key for key, now in request.watched.items() if hashes.get(key, now) != now]:
+        raise RequestError(f"{changed[0]} has changed since the run was submitted: {_PUT_BACK}")
+    for key, one in local_inputs(request.preflight).items():
+        if key in pins and not is_of_parent(pins[key]) and not one.may_be(pins[key]):
+            raise RequestError(f"{describe_change(key, one.path, run.path.parent)}: {_PUT_BACK}")
 
 
 def _frozen_code(run: RunFolder, name: str) -> JobCode:

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.api import Data, MissingInput, RequestError
+from launcher.api import Data, MissingInput, RequestError, file_digest
 from retorta_ml.data.cell_values import BadCell
 from retorta_ml.data.cells import example_maker
 from retorta_ml.data.columns import Columns, count_known, fold
-from retorta_ml.data.digests import full_digest, sampled_digest
+from retorta_ml.data.digests import sampled_digest
 from retorta_ml.data.examples import Example, Shape
 from retorta_ml.data.formats import open_table
 from retorta_ml.data.formats.table import FirstRows, Table
@@ -28,8 +28,7 @@ SAMPLE = str(Path(__file__).with_name("sample.jsonl"))
 _COLUMN_KEYS = ("prompt", "response", "text", "label", "messages", "chosen", "rejected")
 _DEMANDS = ("label", "text", "prompt", "messages")
 _MOST_KINDS = 32
-_QUICK_HASH_LIMIT = 200 * MB
-_quick_digest = functools.partial(sampled_digest, blocks=16, block_size=2**16, with_time=True)
+_FORMERLY_SAMPLED_BYTES = 200 * MB
 
 
 class Reader:
@@ -60,12 +59,18 @@ class Reader:
         if self._sizes_and_times() != self._first_seen:  # or a hash would stand for other examples
             raise RequestError(f"{self.source} changed while it was in use: finish writing it, then rerun.")
 
-    def fingerprint(self, *, quick: bool) -> str:
-        """A hash of the files' content. If `quick`, a source of over 200 MB is only sampled."""
+    def fingerprint(self) -> str:
+        """A hash of all the files' content."""
         with _reading(self.source):
-            is_sampled = quick and sum(path.stat().st_size for path in self.files) > _QUICK_HASH_LIMIT
-            digests = map(_quick_digest if is_sampled else full_digest, self.files)
-            return hashlib.sha256(b"".join(digests)).hexdigest()
+            return hashlib.sha256(b"".join(map(file_digest, self.files))).hexdigest()
+
+    def former_fingerprint(self) -> str:
+        """As the first release pinned it."""
+        with _reading(self.source):
+            if sum(path.stat().st_size for path in self.files) <= _FORMERLY_SAMPLED_BYTES:
+                return self.fingerprint()
+            samples = (sampled_digest(path, blocks=16, block_size=2**16, with_time=True) for path in self.files)
+            return hashlib.sha256(b"".join(samples)).hexdigest()
 
     def describe(self) -> str:
         described = "; and ".join(dict.fromkeys(columns.describe() for columns in self._kinds.values()))

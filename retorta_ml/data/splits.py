@@ -77,7 +77,7 @@ class Splits:
 def survey(config: Config, sample_size: int) -> Splits:
     """Read every source once, in memory that grows by eight bytes a row."""
     data, readers = config.data, open_readers(config.data)
-    hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
+    hashes = {f"data.{name}": reader.fingerprint() for name, reader in readers.items()}
     shape = readers["train"].columns.shape
     drawn, count, digests, labels = _draw(readers["train"], _most_held(data, shape) + sample_size, config.seed)
 
@@ -120,7 +120,7 @@ def survey(config: Config, sample_size: int) -> Splits:
 def survey_without_labels(config: Config) -> Splits:
     """With nothing to train on until a teacher has answered. The sample has stand-ins, or else held-out examples."""
     data, readers = config.data, open_held_out(config.data)
-    hashes = {f"data.{name}": reader.fingerprint(quick=False) for name, reader in readers.items()}
+    hashes = {f"data.{name}": reader.fingerprint() for name, reader in readers.items()}
     given = {name: Split(name, _key(reader, hashes[f"data.{name}"], data), reader) for name, reader in readers.items()}
     prompts = list(itertools.islice(open_reader(data.unlabeled or "", data, "data.unlabeled"), SAMPLE_ROWS))
     columns, sample = as_predictions(prompts, None, config.generate.max_new_tokens)

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from launcher.api import Config
+from launcher.api import Config, file_digest
 from retorta_ml.data.cell_values import clean_text
-from retorta_ml.data.digests import full_digest
 from retorta_ml.data.examples import Example, Message
 from retorta_ml.data.overlap import asked
 from retorta_ml.data.splits import Split, Splits, held_count
@@ -58,7 +57,7 @@ def with_taught(splits: Splits, file: Path, config: Config, *, classifies: bool)
 
     With nothing to validate on, some prompts are held out, and the teacher's answers stand as their references.
     """
-    answers, digest = Answers(file, classifies, config.data.normalize), _key(full_digest(file), config.data.normalize)
+    answers, digest = Answers(file, classifies, config.data.normalize), _key(file_digest(file), config.data.normalize)
     shape, valid = "label" if classifies else splits.shape, splits.valid
     tested = frozenset(map(asked, splits.test or ()))
     if not next(iter(valid), None):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.api import whole_folder
+from launcher.api import use_cached, whole_folder
 from retorta_ml.data.examples import Example, Family
 from retorta_ml.data.limits import LARGE_LOSS, describe_share
 from retorta_ml.data.splits import Split
@@ -120,7 +120,7 @@ class Tokens:
 
 def tokenize(split: Split, encoder: Encoder, cache_dir: Path) -> Tokens:
     key = hashlib.sha256(f"{_LAYOUT_VERSION} {split.key} {encoder.fingerprint()}".encode()).hexdigest()[:24]
-    folder = cache_dir / "tokens" / key
+    folder = use_cached(cache_dir / "tokens" / key)
     if not folder.exists():
         with whole_folder(folder, replace=False) as draft:
             _write(draft, split, encoder)

@@ -8,6 +8,10 @@ from typing import Any
 
 import yaml
 
+from launcher.api import Run
+
+_MOST_OF_A_KIND = 20_000
+
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
@@ -36,12 +40,11 @@ class Origin:
 def read_origin(run: Path) -> Origin:
     if not (run / "run.json").is_file():
         return Origin()
-    events = []
-    for line in (run / "events.jsonl").read_bytes().splitlines():
-        with contextlib.suppress(ValueError):  # a line that a crash cut short
-            events.append(json.loads(line))
+    events = Run(run).events(most=_MOST_OF_A_KIND)
     metrics = {}
     with contextlib.suppress(FileNotFoundError, ValueError, TypeError):  # a user's program may have written it
         metrics = dict(json.loads((run / "metrics.json").read_bytes()))
-    config = yaml.safe_load((run / "config.yaml").read_bytes())
+    config = {}
+    with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):  # the model is whole without it
+        config = dict(yaml.safe_load((run / "config.yaml").read_bytes()))
     return Origin(config, metrics, events)

@@ -5,15 +5,20 @@ import functools
 import hashlib
 import importlib.util
 import json
+import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
-from launcher.api import MissingInput, RequestError, detect_encoding
+from launcher.api import MissingInput, RequestError, detect_encoding, file_digest
 from retorta_ml.data.digests import sampled_digest
 from retorta_ml.data.examples import Family, LabelKind
 
 _CONTENT_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".spm", ".jinja", ".py")
+_VOCABULARY = re.compile(r"(vocab|merges)\.txt|.*\.(tiktoken|codes)")
+_BASE_FILE = re.compile(r"config\.json|.*model.*\.(safetensors|bin)")
+BASE_RECORD = "adapter_base.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py", "*.tiktoken"]
 _WEIGHTS = ("*model*.safetensors", "pytorch_model*.bin")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "sentencepiece.model")
@@ -45,14 +50,28 @@ class ModelFiles:
 
     @property
     def pin(self) -> str:
-        """Changes whenever the model does."""
+        """Changes whenever the model does. A folder's is of its content when it was first asked for."""
+        return f"{self.name}@{self.revision}" if self.revision else _folder_pin(self._digests)
+
+    @property
+    def weights_pin(self) -> str:
+        """Of what an adapter rests on, which its tokenizer and its chat template are not."""
         if self.revision:
-            return f"{self.name}@{self.revision}"
-        digest = hashlib.sha256()
-        for path in sorted(self.folder.iterdir()):
-            if path.suffix in _CONTENT_SUFFIXES and path.is_file():
-                digest.update(path.name.encode() + sampled_digest(path, blocks=256, block_size=4096))
-        return f"folder {digest.hexdigest()[:16]}"
+            return self.pin
+        return _folder_pin({name: digest for name, digest in self._digests.items() if _BASE_FILE.fullmatch(name)})
+
+    def former_pin(self) -> str:
+        """As the first release made it, of samples."""
+        paths = (path for path in sorted(self.folder.iterdir()) if path.suffix in _CONTENT_SUFFIXES and path.is_file())
+        return _folder_pin({path.name: sampled_digest(path, blocks=256, block_size=4096) for path in paths})
+
+    def has_pin(self, pin: str) -> bool:
+        return pin == self.pin or (not self.revision and pin == self.former_pin())
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, bytes]:
+        paths = (path for path in sorted(self.folder.iterdir()) if path.is_file())
+        return {p.name: file_digest(p) for p in paths if p.suffix in _CONTENT_SUFFIXES or _VOCABULARY.fullmatch(p.name)}
 
     @property
     def is_quantized(self) -> bool:
@@ -154,6 +173,28 @@ class ModelFiles:
         return tokenizer
 
 
+def _folder_pin(digests: dict[str, bytes]) -> str:
+    content = b"".join(os.fsencode(name) + digest for name, digest in digests.items())
+    return f"folder {hashlib.sha256(content).hexdigest()[:16]}"
+
+
+def _check_base(adapter: Path, base: ModelFiles, key: str) -> None:
+    """On other weights of the same shape an adapter loads without complaint, and gives nonsense."""
+    if base.revision:
+        return
+    if (adapter / BASE_RECORD).is_file():
+        is_same = _read_json(adapter / BASE_RECORD).get("weights") == base.weights_pin
+    else:  # the first release pinned the base only in the run
+        pins = [file.read_text(encoding="utf-8").strip('"\n') for file in adapter.parent.glob("state/decision-*.json")]
+        pins = [pin for pin in pins if pin.startswith("folder ")]
+        is_same = not pins or any(map(base.has_pin, pins))
+    if not is_same:
+        raise RequestError(
+            f"{key}={adapter} is an adapter, and its base {base.folder} has changed since it was trained: "
+            "put the old model back there, or train the adapter again."
+        )
+
+
 def find_template(folder: Path) -> Path | None:
     files = (folder / name for name in ("chat_template.jinja", "tokenizer_config.json", "chat_template.json"))
     return next((file for file in files if file.is_file() and read_template(file)), None)
@@ -200,6 +241,7 @@ def locate(name: str, key: str, *, download: bool = True, pin: str | None = None
         adapter = _read_json(adapter_file)
         at = f"@{adapter['revision']}" if adapter.get("revision") else ""
         base = locate(adapter["base_model_name_or_path"] + at, f"{key}'s base", download=download)
+        _check_base(folder, base, key)
     elif not (folder / "config.json").is_file():
         raise RequestError(f"{key}={name} has no config.json: name a model in Hugging Face's format.")
     files = ModelFiles(name, folder, revision, base)

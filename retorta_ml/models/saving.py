@@ -1,5 +1,6 @@
 """Saving a result in a form that plain `from_pretrained` loads."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from safetensors.torch import save_model
 from torch import nn
 
 from retorta_ml.models.loading import Model
+from retorta_ml.models.locate import BASE_RECORD
 from retorta_ml.models.lora import save_adapter
 
 _PROCESSOR_FILES = "*processor_config.json"
@@ -27,6 +29,7 @@ def write_model(model: Model | nn.Module, folder: Path, final: Path | None = Non
         elif not model.base_is_altered:
             rows = network.new_rows.earlier if network.new_rows else []
             save_adapter(model.adapter, folder, files.name, files.revision, rows)
+            (folder / BASE_RECORD).write_text(json.dumps({"weights": files.weights_pin}) + "\n", encoding="utf-8")
         elif network.dtype.itemsize == 2 or is_quantized:
             # Merging would round the adapter, so the altered base is saved beside it.
             save_adapter(model.adapter, folder, str(final or folder), None)

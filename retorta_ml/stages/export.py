@@ -65,8 +65,6 @@ def _export(job: Job, files: ModelFiles, target: Path, precision: str) -> None:
         else:
             remark = _convert(job, files, origin, precision, draft)
         write_card(draft, target.name, files, origin, remark)
-        for weights in draft.glob("*.safetensors"):  # which are written for their owner alone, whatever the umask
-            shutil.copymode(draft / "README.md", weights)
     if target.stat().st_ino != inode:
         raise JobError(f"{target} was written by something else meanwhile: export to another folder.")
 

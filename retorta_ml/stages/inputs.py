@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from retorta_ml.data.splits import Splits
 
 PACKAGES = ["torch", "transformers", "peft", "pyarrow", "openpyxl", "chardet", "ijson"]
+_PUT_BACK = "put the old ones back to continue, or repeat the command to start a new run on the new ones."
 _FROZEN_TEMPLATE = ".retorta-chat-template"
 
 
@@ -76,6 +78,7 @@ class DataSample:
     """Not even their prompts or their shape are known."""
     stand_ins: int = 0
     """So many of the last examples stand for a teacher's answers."""
+    former_fingerprints: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +124,7 @@ def check_source(preflight: Preflight, key: str) -> DataSample:
 
 def _pinned(preflight: Preflight, sample: DataSample) -> DataSample:
     preflight.inputs |= sample.fingerprints
+    preflight.former_inputs |= sample.former_fingerprints
     preflight.notes += sample.notes
     preflight.config.data = dataclasses.replace(preflight.config.data, **sample.hub_addresses)
     return sample
@@ -161,6 +165,7 @@ def _joined(samples: list[DataSample]) -> DataSample:
     return dataclasses.replace(
         samples[0],
         fingerprints={key: value for sample in samples for key, value in sample.fingerprints.items()},
+        former_fingerprints={key: value for sample in samples for key, value in sample.former_fingerprints.items()},
         hub_addresses={key: value for sample in samples for key, value in sample.hub_addresses.items()},
         notes=[note for sample in samples for note in sample.notes],
     )
@@ -188,7 +193,7 @@ def _read_source(data: Data, key: str) -> DataSample:
 
 
 def _sample_of(reader: Reader, data: Data, name: str) -> DataSample:
-    fingerprint, examples = reader.fingerprint(quick=True), reader.first_examples(SAMPLE_ROWS)
+    fingerprint, examples = reader.fingerprint(), reader.first_examples(SAMPLE_ROWS)
     source, addresses = getattr(data, name), {}
     if source and not Path(source).is_absolute():
         from retorta_ml.data.hub import pinned_address  # its library is slow to import
@@ -196,7 +201,10 @@ def _sample_of(reader: Reader, data: Data, name: str) -> DataSample:
         addresses[name] = pinned_address(source, reader.files)
     count = f" ({len(reader.files)} files)" if len(reader.files) > 1 else ""
     note = f"Reading {source or 'the built-in sample'}{count}: {reader.describe()}{describe_skipped(reader)}"
-    return DataSample(reader.columns, examples, {f"data.{name}": fingerprint}, addresses, [note])
+    former = {f"data.{name}": reader.former_fingerprint}
+    return DataSample(
+        reader.columns, examples, {f"data.{name}": fingerprint}, addresses, [note], former_fingerprints=former
+    )
 
 
 def sample_data(preflight: Preflight) -> DataSample:
@@ -291,6 +299,8 @@ def pin_model(preflight: Preflight, key: str) -> ModelFiles:
     label = f"job.{key}"
     files = _locate(preflight, _model_name(preflight, key), label, download=preflight.may_download)
     preflight.inputs[label] = preflight.once(getattr, files, "pin")
+    if not files.revision:
+        preflight.former_inputs[label] = files.former_pin
     files = preflight.found[label] = as_configured(files, _data_for(key, preflight.config))
     _freeze_template(preflight, files)
     preflight.packages += files.tokenizer_packages
@@ -302,13 +312,16 @@ def pin_model(preflight: Preflight, key: str) -> ModelFiles:
 def pinned_model(job: Job, key: str) -> ModelFiles:
     """The model that `job.KEY` named at submission."""
     label = f"job.{key}"
-    files = locate(getattr(job.settings, key), label, pin=pin_of(job, label))
-    if files.pin != (job.recall(key) or files.pin):
-        raise JobError(f"The files of {label} changed after this run began: repeat the command to start anew.")
-    job.remember(key, files.pin)
-    return as_configured(
+    files = locate(getattr(job.settings, key), label, pin=(submitted := pin_of(job, label)))
+    files = as_configured(
         files, _data_for(key, job.config), next((job.path / "work").glob(f"{_FROZEN_TEMPLATE}.*"), None)
     )
+    # The pin of a run's result names the run, whatever it wrote.
+    for pin, when in ((submitted, "was submitted"), (job.recall(key), "began")):
+        if pin and not pin.startswith("run:") and not files.has_pin(pin):
+            raise JobError(f"The files of {label}={files.name} changed after this run {when}: {_PUT_BACK}")
+    job.remember(key, files.pin)
+    return files
 
 
 def began_in_earlier_release(job: Job) -> bool:
@@ -327,7 +340,7 @@ def read_data(job: Job) -> "Splits":
     splits = survey(config, sample_size=config.refit.corpus_cap) if has_labels else survey_without_labels(config)
     if data.long == "auto" and began_in_earlier_release(job):
         splits = dataclasses.replace(splits, long="truncate")
-    splits.warnings.extend(_hold_to(job, splits.hashes, lambda: (open_readers if has_labels else open_held_out)(data)))
+    _hold_to(job, splits.hashes, lambda: (open_readers if has_labels else open_held_out)(data))
     job.event("data", "; ".join(splits.notes), hashes=splits.hashes)
     for warning in splits.warnings:
         job.warn(warning)
@@ -338,26 +351,26 @@ def read_source(job: Job, key: str) -> Reader:
     """What `check_source` pinned. Iterate it for the examples; the content is the same in every attempt."""
     name = key.removeprefix("data.")
     reader = open_reader(getattr(job.config.data, name), job.config.data, key)
-    for warning in _hold_to(job, {key: reader.fingerprint(quick=False)}, lambda: {name: reader}):
-        job.warn(warning)
+    _hold_to(job, {key: reader.fingerprint()}, lambda: {name: reader})
     return reader
 
 
-def _hold_to(job: Job, hashes: dict[str, str], readers: Callable[[], dict[str, Reader]]) -> list[str]:
-    """Keep the run to the content that its first attempt read. Return warnings."""
-    before, warnings = job.recall("data") or {}, []
-    if changed := [key for key, digest in hashes.items() if before.get(key, digest) != digest]:
-        raise JobError(
-            f"The content of {changed[0]} changed after this run began: put the old file back to continue, "
-            "or repeat the command to start a new run on the new one."
-        )
-    for name, reader in readers().items() if hashes.keys() - before.keys() else ():
-        pin = pin_of(job, f"data.{name}")  # that of a run's result names the run, whatever it wrote
-        if not pin.startswith("run:") and (now := reader.fingerprint(quick=True)) != pin:
-            job.repin(f"data.{name}", now)
-            warnings.append(f"data.{name} changed while the job was queued; its new content is used.")
+def _hold_to(job: Job, hashes: dict[str, str], readers: Callable[[], dict[str, Reader]]) -> None:
+    """Keep the run to the content that it was submitted with, and that its first attempt read."""
+    before, watched = job.recall("data") or {}, json.loads((job.path / "run.json").read_bytes()).get("watched", {})
+    for key, digest in hashes.items():
+        name, pin = key.removeprefix("data."), pin_of(job, key)
+        if key in before or watched.get(key) == pin:  # the launcher pins and verifies what no `check` has read
+            has_changed = before.get(key, digest) != digest
+        else:  # the pin of a run's result names the run, whatever it wrote
+            has_changed = not pin.startswith("run:") and pin != digest and pin != readers()[name].former_fingerprint()
+        if has_changed:
+            when = "began" if key in before else "was submitted"
+            raise JobError(
+                f"The content of {key} changed after this run {when} ({getattr(job.config.data, name)}): put "
+                "the old file back to continue, or repeat the command to start a new run on the new one."
+            )
     job.remember("data", before | hashes)
-    return warnings
 
 
 def seen_by_model(job: Job, key: str, examples: Iterable[Example]) -> int | None:

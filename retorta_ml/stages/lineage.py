@@ -44,7 +44,7 @@ class Lineage:
         data = Data(**{field.name: stored[field.name] for field in dataclasses.fields(Data) if field.name in stored})
         try:
             reader = open_reader(data.train or SAMPLE, data, "data.train") if digest else None
-            if reader and reader.fingerprint(quick=False) == digest:
+            if reader and reader.fingerprint() == digest:
                 yield from training_examples(reader, data, origin.setting("seed"))
                 return
         except RequestError:  # it has been moved or rewritten since

@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from launcher.api import Job, JobError, MissingInput, Preflight, RequestError, Stopped
-from retorta_ml.data.digests import full_digest
+from launcher.api import Job, JobError, MissingInput, Preflight, RequestError, Stopped, file_digest
 from retorta_ml.evaluation.files import encode_json, store_evaluation, whole_file, write_row_values
 from retorta_ml.evaluation.harness.loading import Suite, fetch_suite, load_suite
 from retorta_ml.evaluation.harness.offline import offline
@@ -76,7 +75,7 @@ def _freeze_own_tasks(preflight: Preflight, entries: list[str]) -> None:
 
 def _digest_of_unfrozen(files: set[Path]) -> str | None:
     """Files that are named by absolute paths are read where they lie."""
-    digests = [full_digest(file) for file in sorted(files) if file.is_absolute()]
+    digests = [file_digest(file) for file in sorted(files) if file.is_absolute()]
     return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else None
 
 

@@ -18,6 +18,7 @@ from retorta_ml.tasks.preference import Preference
 from retorta_ml.tasks.supervised import TokenTask
 from retorta_ml.tasks.task import Better
 
+_SAMPLE_END = 900  # characters that an event keeps of each end of a text
 _NEW_TOKENS, _DEBUG_NEW_TOKENS = 48, 8
 _MOST_SHOWN = 2000  # characters, of a text that may be a book
 _LABELS = {"loss": "Validation loss", "perplexity": None, "kl": None, "micro_f1": "Micro F1"}
@@ -106,9 +107,14 @@ def show_samples(task: TokenTask, config: Config, reporter: Reporter, before: Ma
                 others = {"before training": before.get(prompt), "teacher": said.get("teacher_answer")}
                 aside = "; ".join(f"{who}: {text[:100]!r}" for who, text in others.items() if text is not None)
                 line = f"{prompt[-200:]!r} -> {said['answer']!r}" + f" ({aside})" * bool(aside)
-                reporter.event("sample", line, prompt=prompt, expected=expected, **said)
+                texts = {"prompt": prompt, "expected": expected, **said}
+                reporter.event("sample", line, **{name: text and _shortened(text) for name, text in texts.items()})
     except Exception as error:  # a trained model is not to be lost over its illustrations
         reporter.warn(f"No sample answers could be generated: {error!r}")
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 2 * _SAMPLE_END else f"{text[:_SAMPLE_END]} … {text[-_SAMPLE_END:]}"
 
 
 def _as_question(example: Example, family: Family) -> tuple[Example, str]:

@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from launcher.api import Transient, is_out_of_gpu_memory
+from launcher.api import Transient, is_out_of_gpu_memory, use_cached
 from retorta_ml.context import Allocation, Reporter, first_line
 from retorta_ml.distributed import ranks
 from retorta_ml.distributed.shards import own_part
@@ -58,7 +58,8 @@ def settle_compiling(
             reporter.log("compile", "compiling the layers and the loss")
             # Noted in advance, for a compiler that crashes or takes all memory, and for another rank's failure.
             ranks.from_first(lambda: reporter.remember("compile", before | {"unfinished": unfinished + 1}))
-            set_up_compiler(allocation.cache_dir / "compiled", allocation.cpus)
+            kind = f"{type(batcher.task.network.module).__name__}-{torch.__version__}"
+            set_up_compiler(use_cached(allocation.cache_dir / "compiled" / kind), allocation.cpus)
             reason = _first(ranks.gather(_compile(batcher, local, eager)))
             reporter.remember("compile", {"compiles": not reason})
     batcher.compiles = not reason

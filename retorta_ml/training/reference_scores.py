@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from launcher.api import Stopped, whole_folder
+from launcher.api import Stopped, use_cached, whole_folder
 from retorta_ml.context import Reporter
 from retorta_ml.data.pairs import Pairs
 from retorta_ml.distributed import ranks
@@ -25,7 +25,7 @@ def score_reference(task: Preference, batcher: MicroBatcher, root: Path, reporte
     model.network.module.eval()
     for name, pairs in task.data.items():
         identity = f"{model.files.pin} {model.quantize} {model.network.dtype} {bool(model.adapter)} {pairs.key}"
-        folder = root / hashlib.sha256(identity.encode()).hexdigest()[:24]
+        folder = use_cached(root / hashlib.sha256(identity.encode()).hexdigest()[:24])
         starts = range(0, len(pairs), _SHARD_PAIRS)
         missing = ranks.from_first(functools.partial(_missing, folder, starts))
         if missing:

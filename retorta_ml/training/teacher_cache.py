@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from launcher.api import Stopped, Train, format_bytes
+from launcher.api import Stopped, Train, format_bytes, trim_cached, use_cached
 from retorta_ml.context import Reporter
 from retorta_ml.data.token_cache import Tokens
 from retorta_ml.distributed import ranks
@@ -25,14 +25,19 @@ from retorta_ml.training.schedule import plan_schedule
 def cache_teacher(task: Distillation, batcher: MicroBatcher, train: Train, root: Path, reporter: Reporter) -> None:
     teacher, data = task.teacher, task.data
     identity = f"{task.teacher_model.files.pin} {task.teacher_model.quantize}" + " own reading" * bool(teacher.reading)
-    room, decided = ranks.from_first(lambda: (_room(root, task.cache_bytes), reporter.recall("teacher_cache") or {}))
     epochs = plan_schedule(train, len(data["train"])).epochs
-
     # Validation is repeated in every run; the training split only when it is read more than once.
-    for name, is_repeated in (("valid", True), ("train", epochs > 1 and task.divergence.alpha > 0)):
+    repeated = {"valid": True, "train": epochs > 1 and task.divergence.alpha > 0}
+    for name in repeated:
+        key = hashlib.sha256(f"{identity} {teacher.network.dtype} {data[name].key}".encode()).hexdigest()[:24]
+        teacher.stores[data[name].key] = FeatureStore(use_cached(root / key))
+    to_cache = [data[name] for name, is_repeated in repeated.items() if is_repeated]
+    room = ranks.from_first(lambda: _make_room(root, task.cache_bytes, teacher, to_cache))
+    decided = ranks.from_first(lambda: reporter.recall("teacher_cache") or {})
+
+    for name, is_repeated in repeated.items():
         tokens = data[name]
-        key = hashlib.sha256(f"{identity} {teacher.network.dtype} {tokens.key}".encode()).hexdigest()[:24]
-        store = teacher.stores[tokens.key] = FeatureStore(root / key)
+        store = teacher.stores[tokens.key]
         # A resumed run uses the same share as before: cached and live features may differ in the last bit.
         wanted = decided.get(name, len(tokens))
         allowed = 2**63 if name in decided else room if is_repeated else 0
@@ -57,8 +62,12 @@ def cache_teacher(task: Distillation, batcher: MicroBatcher, train: Train, root:
     reporter.remember("teacher_cache", decided)
 
 
-def _room(root: Path, budget: int) -> int:
+def _make_room(root: Path, budget: int, teacher: Teacher, splits: list[Tokens]) -> int:
+    """The bytes that may be written, once other teachers' outputs have made way."""
     root.mkdir(parents=True, exist_ok=True)
+    plans = (_plan_shards(teacher, tokens, teacher.stores[tokens.key], len(tokens), budget) for tokens in splits)
+    if wanted := sum(size for _, missing in plans for size in missing.values()):
+        trim_cached(root, budget - wanted)
     used = sum(file.stat().st_size for file in root.glob("[!.]*/[!.]*/*.safetensors"))
     return min(budget - used, shutil.disk_usage(root).free // 2)
 

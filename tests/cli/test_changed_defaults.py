@@ -8,9 +8,9 @@ import pytest
 from launcher.commands import launch
 from launcher.errors import RequestError
 from launcher.requests.sweep import check_sweep
-from launcher.submission.freeze import Freezer
 from launcher.submission.resuming import Resumer
-from launcher.submission.starting import _write
+from launcher.submission.starting import _Changes
+from launcher.submission.undo import Undo
 
 # Its code is the same in both releases, as a built-in job's counts for nothing in the identity.
 JOB = """
@@ -47,7 +47,7 @@ def release(tmp_path, monkeypatch):
 
     def write_only(starts):
         for one in starts:
-            _write(one.request, one.run, one.kind, Freezer())
+            _Changes({one.run: Undo(one.run)} if one.run.exists() else {}).write(one)
         return {}
 
     monkeypatch.setattr(launch, "start", write_only)

@@ -88,11 +88,12 @@ def test_the_same_command_is_the_same_run_until_its_code_changes(retorta):
 
 def test_data_that_comes_later_is_found_and_refreezing_never_writes_through_a_link(retorta):
     retorta.write("lib/a.py", "")
-    retorta(*SCRIPT, "name=b", "--", "sh", "-c", "cat top.csv lib/low.csv late/b.py && test ! -L late", expect=1)
+    retorta(*SCRIPT, "name=b", "--", "sh", "-c", "cat top.csv lib/low.csv late/b.py && false", expect=1)
     for name in ("top.csv", "lib/low.csv", "late/b.py"):
         retorta.write(name, f"<{name}>")
     assert "<top.csv><lib/low.csv><late/b.py>" in retorta("resume", "b", expect=1).stdout
-    retorta("resume", "b", "--refreeze")
+    retorta("resume", "b", "--refreeze", expect=1)
+    assert not (retorta.folder / "runs/b/work/late").is_symlink()
     assert (retorta.folder / "late/b.py").read_text() == "<late/b.py>"
 
 

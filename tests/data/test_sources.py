@@ -84,21 +84,20 @@ def test_the_fingerprint_follows_content_not_place(save, read):
     def fingerprint(folder, last):
         save(f"{folder}/a.txt", "a")
         reader = read(save(f"{folder}/b.txt", last).parent)
-        assert reader.fingerprint(quick=True) == reader.fingerprint(quick=False)
-        return reader.fingerprint(quick=False)
+        assert reader.former_fingerprint() == reader.fingerprint()
+        return reader.fingerprint()
 
     assert fingerprint("here", "b") == fingerprint("there", "b") != fingerprint("changed", "c")
 
 
-def test_a_large_source_is_fingerprinted_quickly_by_time_and_samples(save, read, monkeypatch):
-    monkeypatch.setattr(reading, "_QUICK_HASH_LIMIT", 1000)
+def test_a_large_source_is_fingerprinted_whole_and_was_formerly_by_time_and_samples(save, read, monkeypatch):
+    monkeypatch.setattr(reading, "_FORMERLY_SAMPLED_BYTES", 1000)
     path = save("big.txt", "a line\n" * 300_000)
     reader = read(path)
-    quick, whole = reader.fingerprint(quick=True), reader.fingerprint(quick=False)
-    assert reader.fingerprint(quick=True) == quick
+    former, whole = reader.former_fingerprint(), reader.fingerprint()
     os.utime(path, (1, 1))
-    assert reader.fingerprint(quick=True) != quick
-    assert reader.fingerprint(quick=False) == whole
+    assert reader.former_fingerprint() != former
+    assert reader.fingerprint() == whole
 
 
 def test_reading_text_imports_no_heavy_library():

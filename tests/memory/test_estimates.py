@@ -1,6 +1,5 @@
 """The estimate against the loop's tensors, and its inputs against transformers and the real encoder."""
 
-
 import pytest
 import transformers
 

@@ -222,6 +222,27 @@ def test_a_users_job_and_notebook_give_what_they_gave(today, tmp_path):
     assert "at least 1" in today.refuses(*OWN, "job.least=0")
 
 
+def test_runs_whose_inputs_the_release_only_sampled_are_found_until_those_change(checkout, retorta, models, workers):
+    then = Retorta(retorta.folder, {"PYTHONPATH": python_path(checkout)} | workers)
+    shutil.copytree(models["gpt2"], retorta.folder / "large")
+    write_jsonl(retorta.folder / "train.jsonl", tiny.sample_rows()[:40])
+    weights, deep = retorta.write("large/extra.bin", "0" * 2**22), retorta.write("d/a/x.txt", "um")
+    retorta.add_job(code="def run(job): ...")
+    script = "job=script", "device=cpu", "data.train=d"
+    requests = [TEACHER, ("job=count", "device=cpu", "data.train=d"), (*script, "--", "true")]
+
+    def names(command, *flags):
+        return [json.loads(command("--json", *flags, *words).stdout)["name"] for words in requests]
+
+    twins = *script, "seed=1", "-m", "mem=1G,2G", "--json", "--", "true"
+    made, sweep = names(then), json.loads(then(*twins).stdout)
+    assert names(retorta) == made
+    assert_contains(json.loads(retorta(*twins).stdout), sweep)
+    weights.write_text("0" * 5000 + "1" + "0" * (2**22 - 5001))
+    deep.write_text("um!")
+    assert not set(names(retorta, "--dry-run")) & set(made)
+
+
 @pytest.mark.slurm
 def test_a_generated_script_finds_the_run_that_it_made_and_trains_the_same_weights(release, sandbox, tmp_path):
     where = f"runs_dir={tmp_path}"

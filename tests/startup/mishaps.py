@@ -14,6 +14,8 @@ def _on_rename(event, arguments):
     if event != "os.rename":
         return
     target = Path(arguments[1]).name
+    if target.startswith("progress"):  # or the job would answer a slow disk by writing it less often
+        sys.modules["launcher.runtime.job"]._LONGEST_GAP_S = 0.5
     for name in ("progress", "step"):
         if target.startswith(name):
             _wait_while(_FOLDER / f"slow-{name}")

@@ -148,8 +148,8 @@ class TestPlainModule:
         assert "no model saved" in events_of(run("unsaved"), "warning")[-1]["message"]
         with pytest.raises(RequestError, match="is for transformers"):
             run("none", "train.lora_rank=8")
-        with pytest.raises(JobError, match="was not checked at submission"):
-            run("none", f"data.train={tmp_path / 'jobs/plain.py'}")
+        unchecked = run("none", f"data.train={tmp_path / 'jobs/plain.py'}")
+        assert '"data.train"' in (unchecked / "run.json").read_text().partition('"watched"')[2]
         (tmp_path / "conf/job/plain.yaml").unlink()
         with pytest.raises(RequestError, match="write conf/job/plain"):
             run("none")

@@ -82,15 +82,16 @@ def test_changed_data_is_never_mixed_into_a_run(train, tmp_path):
     assert train(*GPT2, f"data.train={file}") != run
 
 
-def test_data_that_changes_in_the_queue_becomes_the_runs_data(train, tmp_path, monkeypatch):
+def test_data_that_changes_in_the_queue_stops_the_run(train, tmp_path, monkeypatch):
     from launcher.runtime import worker
 
     file, execute = write_jsonl(tmp_path / "d.jsonl", tiny.sample_rows()), worker.execute
     with monkeypatch.context() as patch:
         patch.setattr(worker, "execute", lambda run: write_jsonl(file, tiny.sample_rows()[1:]) and execute(run))
-        run = train(*GPT2, f"data.train={file}", "name=a", stop_at=3)
-    assert any("queued" in event["message"] for event in events_of(run, "warning"))
-    assert events_of(train(*GPT2, f"data.train={file}", "name=a"), "resumed")
+        with pytest.raises(JobError, match=r"data\.train changed after this run was submitted"):
+            train(*GPT2, f"data.train={file}", "name=a")
+    write_jsonl(file, tiny.sample_rows())
+    assert events_of(train(*GPT2, f"data.train={file}", "name=a"), "model_saved")
 
 
 def test_a_model_folder_is_known_by_its_content(train, tmp_path, models):

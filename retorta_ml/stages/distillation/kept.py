@@ -5,11 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
-from launcher.api import Job, whole_folder
+from launcher.api import Job, use_cached, whole_folder
 
 
 def cache_folder(job: Job, kind: str, *identity: object) -> Path:
-    return job.cache_dir / kind / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    return use_cached(job.cache_dir / kind / hashlib.sha256(repr(identity).encode()).hexdigest()[:24])
 
 
 def share_folder(source: Path, target: Path) -> None:

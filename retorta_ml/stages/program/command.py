@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import hashlib
 import os
 import re
@@ -128,16 +129,19 @@ def _with_frozen_paths(command: list[str], folder: Folder, runs_dir: Path) -> li
 
 
 def pin_data_files(preflight: Preflight) -> None:
-    """Other files that a command names may be its outputs, so only `data.` keys count in the run's identity."""
+    """Other files that a command names may be its outputs, so only `data.` keys and models count in the identity."""
     for name in ("train", "valid", "test", "unlabeled"):
         if (source := getattr(preflight.config.data, name)) and source not in preflight.unfinished:
             if not Path(source).exists():
                 raise MissingInput(f"data.{name}={source} does not exist: name a file or a folder.")
-            preflight.inputs[f"data.{name}"] = preflight.once(_fingerprint, Path(source))
+            preflight.former_inputs[f"data.{name}"] = functools.partial(_former_fingerprint, Path(source))
+    for name in ("model", "teacher", "student"):
+        if isinstance(folder := preflight.config.job.get(name), str) and os.path.isfile(f"{folder}/config.json"):  # noqa: PTH113
+            preflight.watched.append(f"job.{name}")
 
 
-def _fingerprint(source: Path) -> str:
-    """Of a folder, the names in it and a sample of its files."""
+def _former_fingerprint(source: Path) -> str:
+    """As the first release pinned it: of a folder, the names in it and a sample of its files."""
     entries = sorted(source.iterdir()) if source.is_dir() else [source]
     digest = hashlib.sha256(os.fsencode("/".join(entry.name for entry in entries if entry != source)))
     try:

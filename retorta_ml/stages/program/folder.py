@@ -1,9 +1,9 @@
 """Telling code from data in the folder where a program is submitted. Code is copied, and data is linked to."""
 
 import collections
-import contextlib
 import dataclasses
 import fnmatch
+import functools
 import itertools
 import os
 import re
@@ -23,7 +23,8 @@ _CODE_IF_NAMED = (".json", ".ipynb")
 _LARGEST_NAMED_BYTES = 2**20
 _MARKS_OF_OTHER_FOLDERS = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 _NEVER_CODE = {"node_modules", "site-packages", "wandb", "lightning_logs", "mlruns", "outputs", "multirun"}
-_MOST_ENTRIES = 5000  # of a tree without code, before it is taken for data; and of what is copied or linked
+_MOST_ENTRIES = 5000  # of what is copied or linked
+_MOST_SEARCHED = 100_000  # entries without code in one folder's subfolders, before the rest is taken for data
 _OUTSIDE = ".outside"
 
 
@@ -67,18 +68,8 @@ def survey(
     return folder
 
 
-def link_new_data(root: Path, work: Path) -> None:
-    """Data may have appeared since submission: made by a parent, or put there before the run is resumed."""
-    for entry in _list(root):
-        mirrored = work / entry.name
-        is_loop = entry.is_dir() and work.is_relative_to(Path(entry.path).resolve())
-        if _is_clutter(entry.name) or _SOURCE.fullmatch(entry.name) or mirrored.is_symlink() or is_loop:
-            continue
-        if not mirrored.exists():
-            with contextlib.suppress(FileExistsError):  # another rank was first
-                mirrored.symlink_to(entry.path)
-        elif entry.is_dir() and any(_SOURCE.fullmatch(frozen.name) for frozen in _list(mirrored)):
-            link_new_data(Path(entry.path), mirrored)
+def is_source(name: str) -> bool:
+    return bool(_SOURCE.fullmatch(name))
 
 
 class _TooMany(Exception):
@@ -92,32 +83,52 @@ class _Walker:
     include: list[str]
     exclude: list[str]
     runs_dir: Path
-    _patience: int = _MOST_ENTRIES
+    _searched: int = 0
 
     def walk(self, path: Path, prefix: str, *, descend: bool = True) -> bool:
         """Record what is under `path`, unless it is a subfolder without code. True if it was recorded."""
-        entries, is_top = _list(path), path == self.folder.root
-        if not is_top and _MARKS_OF_OTHER_FOLDERS & {entry.name for entry in entries}:
+        entries, is_top = list_folder(path, _MOST_SEARCHED), path == self.folder.root
+        if not is_top and is_foreign(entries):
             return False
-        self._patience -= len(entries)
-        copied_before, links = len(self.folder.copies), {}
-        holds_code = is_top or any(_SOURCE.fullmatch(entry.name) for entry in entries)
-        for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
-            name = prefix + entry.name
-            if _is_clutter(entry.name) or (entry.is_dir() and Path(entry.path).resolve() == self.runs_dir):
-                continue  # a link to the runs would be a loop
-            if is_top:
-                self._patience = _MOST_ENTRIES
-            if entry.is_file() and self._is_code(entry, name, is_beside_code=holds_code):
-                self.folder.copies[name], self._patience = Path(entry.path), _MOST_ENTRIES
-            elif not (descend and self._may_hold_code(entry, name) and self.walk(Path(entry.path), f"{name}/")):
-                links[name] = Path(entry.path)
+        self._searched += len(entries)
+        copied_before, taken = len(self.folder.copies), set()
+        # Most of a data set's files are passed over by their suffix alone, which keeps this quick.
+        telling = entries if self.include else [entry for entry in entries if _may_matter(entry, self._named_names)]
+        holds_code = is_top or any(is_source(entry.name) for entry in telling)
+        barren, is_cut_short = 0, len(entries) > _MOST_SEARCHED
+        for entry in sorted(telling, key=lambda entry: (entry.is_dir(), entry.name)):
+            name, searched_before = prefix + entry.name, self._searched
+            if is_clutter(entry.name) or (entry.is_dir() and Path(entry.path).resolve() == self.runs_dir):
+                taken.add(entry.name)  # a link to the runs would be a loop
+            elif entry.is_file() and self._is_code(entry, name, is_beside_code=holds_code):
+                self.folder.copies[name] = Path(entry.path)
+                taken.add(entry.name)
+            elif descend and self._may_hold_code(entry, name):
+                if barren > _MOST_SEARCHED and not is_top and not self._is_wanted(name):
+                    is_cut_short = True
+                elif self.walk(Path(entry.path), f"{name}/"):
+                    taken.add(entry.name)
+                else:  # one large folder of data does not hide its neighbours
+                    barren += min(self._searched - searched_before, _MOST_ENTRIES)
+        if is_cut_short:
+            self.folder.warnings.append(
+                f"{prefix or path} is too large to be searched for code to the end, and what was not is not frozen: "
+                "name code there with job.include=[PATH], or say that it is data with job.exclude=[NAME]."
+            )
         if not is_top and len(self.folder.copies) == copied_before:
             return False
-        self.folder.links |= links
-        if len(entries) > _MOST_ENTRIES or len(self.folder.copies) + len(self.folder.links) > _MOST_ENTRIES:
+        self.folder.links |= {
+            prefix + entry.name: Path(entry.path)
+            for entry in entries
+            if entry.name not in taken and not is_clutter(entry.name)
+        }
+        if len(self.folder.copies) + len(self.folder.links) > _MOST_ENTRIES:
             raise _TooMany
         return True
+
+    @functools.cached_property
+    def _named_names(self) -> set[str]:
+        return {path.name for path in self.named}
 
     def take_outsider(self, script: Path) -> None:
         """A script that the walk did not reach is frozen with the code beside it, which it may import."""
@@ -135,12 +146,12 @@ class _Walker:
             self.folder.links |= beside.folder.links
 
     def is_excluded(self, name: str, last_part: str) -> bool:
-        return _matches(self.exclude, name, last_part)
+        return matches(self.exclude, name, last_part)
 
     def _is_code(self, entry: os.DirEntry[str], name: str, *, is_beside_code: bool) -> bool:
         if self.is_excluded(name, entry.name):
             return False
-        if _matches(self.include, name, entry.name):
+        if matches(self.include, name, entry.name):
             return True
         if entry.name.startswith(".") or _OF_THE_SITE.fullmatch(name):
             return False
@@ -158,23 +169,41 @@ class _Walker:
         if not entry.is_dir(follow_symlinks=False) or self.is_excluded(name, entry.name):
             return False
         is_other = entry.name.startswith(".") or entry.name in _NEVER_CODE
-        is_wanted = any(pattern.startswith(f"{name}/") for pattern in self.include)
-        return is_wanted or (not is_other and self._patience > 0)
+        return self._is_wanted(name) or not is_other
+
+    def _is_wanted(self, folder: str) -> bool:
+        return any(pattern.startswith(f"{folder}/") for pattern in self.include)
 
 
-def _list(path: Path) -> list[os.DirEntry[str]]:
+def _may_matter(entry: os.DirEntry[str], named: set[str]) -> bool:
+    _, dot, suffix = entry.name.rpartition(".")
+    return not dot or entry.is_dir() or entry.name in named or _may_be_code(suffix)
+
+
+@functools.cache
+def _may_be_code(suffix: str) -> bool:
+    return f".{suffix}" in (*_SETTINGS, *_CODE_IF_NAMED) or is_source(f".{suffix}")
+
+
+def list_folder(path: Path, most: int) -> list[os.DirEntry[str]]:
+    """Of a larger one, one entry more than `most`."""
     try:
         with os.scandir(path) as entries:
-            return list(itertools.islice(entries, _MOST_ENTRIES + 1))
+            return list(itertools.islice(entries, most + 1))
     except OSError:
         return []
 
 
-def _is_clutter(name: str) -> bool:
+def is_foreign(entries: list[os.DirEntry[str]]) -> bool:
+    """Whether they are those of an environment, a run or a sweep."""
+    return not _MARKS_OF_OTHER_FOLDERS.isdisjoint(entry.name for entry in entries)
+
+
+def is_clutter(name: str) -> bool:
     return bool(re.fullmatch(r"__pycache__|(slurm|retorta)-[\d_]+\.(out|log)", name))
 
 
-def _matches(patterns: list[str], name: str, last_part: str) -> bool:
+def matches(patterns: list[str], name: str, last_part: str) -> bool:
     plain = (pattern.removeprefix("./").rstrip("/") for pattern in patterns)
     return any(fnmatch.fnmatchcase(text, pattern) for pattern in plain for text in (name, last_part))
 

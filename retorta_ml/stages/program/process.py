@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,7 +20,7 @@ import psutil
 
 from launcher.api import Job, JobError, Stopped
 from retorta_ml.stages.program.command import fill_in, search_path
-from retorta_ml.stages.program.folder import link_new_data
+from retorta_ml.stages.program.mirror import Mirror
 
 _POLL_S = 0.2
 _LOOK_FOR_SAVES_S = 5.0
@@ -33,7 +34,45 @@ def run_program(job: Job, command: list[str], stop_signal: str = "TERM") -> None
     """In the run's `work/`, with each `{key}` filled in. The job ends as the program does."""
     command = fill_in(command, job.config, job.path)
     (work := job.path / "work").mkdir(exist_ok=True)
-    link_new_data(Path(json.loads((job.path / "run.json").read_bytes())["source"]), work)
+    with _own_copies(job, work, command):
+        status = _run(job, work, command, stop_signal)
+    if status is None:
+        raise Stopped
+    if status:
+        _end_like(job, status)
+
+
+@contextlib.contextmanager
+def _own_copies(job: Job, work: Path, command: list[str]) -> Iterator[None]:
+    """Rank 0 makes them while the others wait, and the last rank to leave takes them back."""
+    source = Path(json.loads((job.path / "run.json").read_bytes())["source"])
+    meeting = job.path / "state" / f"ranks-{job.attempt}"
+    if job.rank == 0:
+        Mirror(source, work, **job.recall("mirror") or {}).take_back()  # an attempt that was killed could not
+        inputs = [Path(path) for path in vars(job.config.data).values() if isinstance(path, str)]
+        (mirror := Mirror(source, work)).plan(command, job.config.job.get("exclude") or [], inputs)
+        job.remember("mirror", {key: value for key, value in vars(mirror).items() if isinstance(value, dict)})
+        mirror.lend()
+        (meeting / "lent").touch()
+    while "lent" not in (path.name for path in meeting.iterdir()):  # listing it makes NFS look again
+        time.sleep(_POLL_S)
+    try:
+        yield
+    finally:
+        (meeting / f"left-{job.rank}").touch()
+        mirror = Mirror(source, work, **job.recall("mirror") or {})
+        for original in mirror.changed_originals() if job.rank == 0 else ():
+            job.warn(
+                f"{original} changed while the program ran. It is too large to be copied, so if the program wrote "
+                "to it, it wrote to your own: give its output a new name.",
+                inputs="changed",
+            )
+        if len(list(meeting.glob("left-*"))) == job.world_size:
+            mirror.take_back()
+
+
+def _run(job: Job, work: Path, command: list[str], stop_signal: str) -> int | None:
+    """Its exit status. None if it was asked to stop, since a program that has saved commonly exits with 0."""
     job.event("command", shlex.join(command), command=command)
     saves = _Saves(job, [job.checkpoints_dir, work])
     if not job.config.debug:
@@ -53,10 +92,7 @@ def run_program(job: Job, command: list[str], stop_signal: str = "TERM") -> None
     if was_stopped := job.stop_requested:
         _stop_all(job, signal.Signals[f"SIG{stop_signal}"], guard)
     saves.note()
-    if was_stopped:  # whatever its status, since a program that has saved commonly exits with 0
-        raise Stopped
-    if program.returncode:
-        _end_like(job, program.returncode)
+    return None if was_stopped else program.returncode
 
 
 def _environment(job: Job, work: Path) -> dict[str, str]:
