@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/python -m pytest --dist=loadfile --no-loadscope-reorder
 STAND_IN := PYTHONDONTWRITEBYTECODE= tools/cuda-stand-in/run
 
-.PHONY: install demo test quick lint gpu cuda cuda-quick
+.PHONY: install demo test quick lint sites gpu cuda cuda-quick
 
 install: $(INSTALLED)
 
@@ -34,7 +34,15 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	shellcheck -x retorta $(wildcard launcher/*/*.sh) .ci/run tests/node/fetch-guest \
-		tools/slurm-sandbox tools/gpu-suite tools/pack-for-gpu tools/cuda-stand-in/run
+		tools/slurm-sandbox tools/newer-slurm tools/nfs-guest tools/gpu-suite tools/pack-for-gpu tools/cuda-stand-in/run
+
+# As root: NFS 3 and 4.2 from two clients, and the Slurm tests on Slurm 24.11.
+sites: install
+	$(PYTEST) -m qemu tests/sites
+	tools/newer-slurm install
+	PATH="$(CURDIR)/$(BIN):$$PATH" tools/newer-slurm -- env OMP_NUM_THREADS=1 python -m pytest -p no:cacheprovider \
+		--dist=loadfile --numprocesses=4 -m "slurm and not hub" tests/sites tests/slurm tests/recovery \
+		tests/promises tests/cluster/test_other_site.py tests/cluster/test_doctor.py
 
 # Not after `install`: a machine with a card may have no network.
 gpu:

@@ -8,3 +8,7 @@ chat_job: generate
 
 # `doctor` and `env check` look for these. Every run records their versions, with those that its job declares.
 packages: [torch, transformers, tokenizers, peft, bitsandbytes, safetensors, numpy, pyarrow, openpyxl, chardet, ijson, sacrebleu]
+
+# The short run that `doctor --report` makes on each partition: the main job's first steps, on the built-in sample.
+trial: [job=distill, job.tune_teacher=never, train.max_steps=20, train.logging_steps=2, train.samples=0, eval.examples=0,
+        refit.mode=never, time=15m, recovery.retries=1]

@@ -1,6 +1,7 @@
 """Run any program, in a frozen copy of the folder where it was submitted. See docs/own-jobs.md.
 
 python -m launcher job=script -- python train.py --lr 1e-4
+python -m launcher job=script job.sbatch=train.sh
 """
 
 import dataclasses
@@ -22,6 +23,9 @@ class Settings(JobSettings):
     include: list[str] = setting([], "Patterns of more files to freeze as code.", affects_result=False)
     exclude: list[str] = setting([], "Patterns of files and folders to link to as data.", affects_result=False)
     max_code: str = setting("50M", "Most code to freeze.", parse=parse_mib, affects_result=False)
+    sbatch: str | None = setting(None, "An sbatch script of yours, in place of a command.", path="always")
+    array_task: int | None = setting(None, "Which task of that script's `--array`; by default all.", at_least=0)
+    batch: dict[str, str] = setting({}, "Filled in at submission, from the script's lines.", affects_result=False)
 
 
 def check(preflight: Preflight) -> None:

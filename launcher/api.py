@@ -9,6 +9,7 @@ From a notebook, `submit`, `sweep`, `get_run` and `list_runs` give `Run`s.
 
 from launcher.client import Run, get_run, list_runs, submit, sweep
 from launcher.config.fields import setting
+from launcher.config.sbatch_file import read_script
 from launcher.config.schema import Config, Data, JobSettings, Refit, Train
 from launcher.config.units import format_bytes, parse_mib
 from launcher.contents import file_digest
@@ -20,6 +21,7 @@ from launcher.results.lineup import read_lineup
 from launcher.runs.cache import trim_cached, use_cached
 from launcher.runs.status import Status
 from launcher.runtime.job import Job
+from launcher.shared_disk import refresh_folder
 from launcher.text import detect_encoding
 
 __all__ = [
@@ -49,6 +51,8 @@ __all__ = [
     "list_runs",
     "parse_mib",
     "read_lineup",
+    "read_script",
+    "refresh_folder",
     "remove_drafts",
     "setting",
     "submit",

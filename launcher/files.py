@@ -1,9 +1,7 @@
 """Writing files and folders whole, so that a reader or a crash never meets half of one."""
 
-import errno
 import json
 import math
-import os
 import shutil
 import stat
 import uuid
@@ -11,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from launcher import shared_disk
 
 DRAFT_PREFIX = ".draft-"
 
@@ -20,30 +20,18 @@ def draft_beside(path: Path) -> Path:
 
 
 def write_text(path: Path, text: str, *, exclusive: bool = False) -> None:
-    """With `exclusive`, raise FileExistsError rather than replace: a link is atomic on NFS and Lustre too."""
+    """With `exclusive`, raise FileExistsError rather than replace."""
     draft = draft_beside(path)
     try:
-        draft.write_text(text, encoding="utf-8")
-        _sync(draft)  # or a node's crash could leave the name without the content
+        shared_disk.write_durably(draft, text.encode())
         if exclusive:
-            _link_once(draft, path)
+            shared_disk.link_once(draft, path)
+            draft.unlink(missing_ok=True)
         else:
             draft.replace(path)
-    finally:
+    except BaseException:
         draft.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as written:
-        os.fsync(written.fileno())
-
-
-def _link_once(source: Path, path: Path) -> None:
-    try:
-        os.link(source, path)
-    except FileExistsError:
-        if source.stat().st_nlink != 2:  # NFS may repeat a call whose answer was lost, and meet its own link
-            raise
+        raise
 
 
 def write_json(path: Path, value: Any, *, exclusive: bool = False) -> None:
@@ -60,16 +48,12 @@ def finite_or_null(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def read_json(path: Path, tries: int = 5) -> Any:
+def read_json(path: Path) -> Any:
     """The file's value, or None if there is no such file."""
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        return json.loads(shared_disk.read_bytes(path).decode())
     except FileNotFoundError:
         return None
-    except OSError as error:
-        if error.errno != errno.ESTALE or tries == 1:  # on NFS, another node has just replaced it
-            raise
-        return read_json(path, tries - 1)
 
 
 def read_object(path: Path) -> dict[str, Any]:
@@ -84,7 +68,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_tail(path: Path, max_bytes: int, start: int = 0) -> str:
     """The end of a text file, from no earlier than byte `start`; empty if there is no such file."""
     try:
-        with path.open("rb") as file:
+        with shared_disk.open_to_read(path) as file:
             file.seek(max(start, path.stat().st_size - max_bytes))
             return file.read().decode(errors="replace")
     except FileNotFoundError:
@@ -104,12 +88,13 @@ def whole_folder(path: Path, *, replace: bool = True) -> Iterator[Path]:
         for file in filter(Path.is_file, draft.rglob("*")):
             if file.suffix == ".safetensors" and not file.is_symlink() and file.stat().st_nlink == 1:
                 file.chmod(draft.stat().st_mode & 0o666)  # they are written for their owner alone, whatever the umask
-            _sync(file)
-        if replace and path.exists():
+            shared_disk.sync(file)
+        if replace and shared_disk.exists(path):
             path.rename(replaced)
         try:
             draft.rename(path)
         except OSError:
+            shared_disk.refresh_folder(path.parent)
             if replace or not path.is_dir():
                 raise
     finally:

@@ -24,3 +24,9 @@ def forget_working_folder() -> None:
     working = Path.cwd().resolve()
     if working != IMPORT_ROOT:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != working]
+
+
+def hub_cache() -> Path:
+    """As the hub's client finds it, which a job's environment may lack."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    return Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().absolute()

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.commands.output import conclude_run, conclude_sweep, messages_aside, print_json, print_points
 from launcher.config.compose import compose
 from launcher.config.overrides import split_override
+from launcher.config.sbatch_file import IsArray
 from launcher.config.stored import dump_yaml
 from launcher.errors import RequestError
 from launcher.requests.checker import Checker, check_machine, describe_unapplied, locate
@@ -45,6 +46,8 @@ def main(args: argparse.Namespace) -> int:
             return 0
         with messages_aside(as_json=args.json):
             run = launch(args.settings, args.own_command)
+    except IsArray:
+        return _sweep(args)
     except RequestError as error:
         for key, text in map(split_override, args.settings):
             if "," in text and f"{key}={text} " in str(error):
@@ -77,7 +80,7 @@ def _sweep(args: argparse.Namespace) -> int:
     if args.cfg:
         raise RequestError("--cfg prints one config: drop -m and give each key one value, or use --dry-run.")
     with messages_aside(as_json=args.json):
-        checked = check_sweep(args.settings, args.own_command, may_download=not args.dry_run)
+        checked = check_sweep(args.settings, args.own_command, may_download=not args.dry_run, is_swept=args.multirun)
     if args.dry_run:
         _show_sweep(checked, as_json=args.json)
         return 0
@@ -87,7 +90,9 @@ def _sweep(args: argparse.Namespace) -> int:
         if left := len(checked.points) - len(checked.to_start):
             print(f"{left} point(s) are already completed or under way.")
         starts = [Start.of(checked.points[run].request, run) for run in checked.to_start]
-        command = shlex.join(["retorta", "-m", *args.settings, *["--"] * bool(args.own_command), *args.own_command])
+        command = shlex.join(
+            ["retorta", *["-m"] * args.multirun, *args.settings, *["--"] * bool(args.own_command), *args.own_command]
+        )
         run_here(start(starts, checked.sweep, checked.values, command))
     return conclude_sweep(checked.sweep, list(checked.points), wait=args.wait, as_json=args.json)
 

@@ -20,6 +20,7 @@ from launcher.config.compose import compose_site
 from launcher.config.overrides import is_override
 from launcher.config.site import Cluster
 from launcher.config.stored import dump_yaml
+from launcher.doctor import report as doctor_report
 from launcher.errors import RequestError
 from launcher.remote.connection import Connection, ConnectionLost, Refused, connect
 from launcher.remote.transfer import Uploads, download, send
@@ -31,9 +32,10 @@ _DESCRIBE_A_RUN = (None, "plan", "script", "data", "fetch")
 _KNOW_CLUSTERS = (*_DESCRIBE_A_RUN, "env", "doctor", "export")
 _CHANGE_NOTHING = ("status", "logs", "show", "compare", "report", "plan", "data", "script", "completion")
 _NAMES_CLUSTER = re.compile(r"\+*cluster(\.[\w.-]+)?=")
-_SAYS_HOW_TO_CONNECT = re.compile(r"\+*cluster\.(login|gate|user|remote_dir)=")
+_SAYS_HOW_TO_CONNECT = re.compile(r"\+*cluster\.(login|gate|user|remote_dir|keep_login)=")
 _WRITE_A_FILE = ("report", "export", "init")
 _WAY_THERE = ("login", "gate", "user", "remote_dir")
+_DOCTORS_REPORT = ".doctor-report"
 _HINTS = ("# login:", "# gate:")
 
 
@@ -53,13 +55,16 @@ def main(verb: str | None, words: list[str], command: list[str]) -> int:
         kept, command = _add_uploads(uploads, verb, kept, command, args)
     elif verb in _KNOW_CLUSTERS and cluster.template:
         kept.append(f"cluster.template={uploads.add_named(cluster.template)}")
+    if verb == "doctor" and args.report:
+        doctor_report.check_replaceable(Path(args.report).expanduser())
+        kept += ["--report", _DOCTORS_REPORT]  # the last one counts
     if verb in _WRITE_A_FILE:
         kept = _words_for_result(verb, args) + [word for word in kept if word.startswith("cluster.template=")]
     there = [*filter(None, [verb]), *kept, *(["--", *command] if command else [])]
 
     try:
-        with connect(cluster, cluster.remote_dir or f"~/retorta-work/{Path.cwd().name}") as connection:
-            return _run_remotely(connection, cluster, verb, args, there, uploads)
+        connection = connect(cluster, cluster.remote_dir or f"~/retorta-work/{Path.cwd().name}")
+        return _run_remotely(connection, cluster, verb, args, there, uploads)
     except Refused:
         return 2
     except ConnectionLost:
@@ -111,6 +116,9 @@ def _run_remotely(
         status = _act(connection, "act" if verb else "act_once", command_id, words, out)
     if verb in _WRITE_A_FILE and status == 0:
         _collect_result(connection, cluster, verb, args, captured.getvalue().decode(errors="replace"))
+    elif verb == "doctor" and args.report and status in (0, 1):
+        download(connection, _DOCTORS_REPORT, target := Path(args.report).expanduser().absolute(), keep=False)
+        print(f"It is here as {target}", file=sys.stderr)
     elif verb == "export" and status == 1 and captured.getvalue():
         print(f"retorta: The export failed: {json.loads(captured.getvalue())['cause']}", file=sys.stderr)
     elif verb in (None, "resume") and status == 0 and not (args.wait or getattr(args, "dry_run", False)):
@@ -170,10 +178,9 @@ def _collect_result(connection: Connection, cluster: Cluster, verb: str, args: a
     if verb == "report" and target.is_dir():
         target /= name
     _check_free(verb, target)
-    download(connection, holder[key], target)
     # Unless the user chose its place there, it would only stand in the way of the next one.
-    if verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs):
-        connection.run("discard", holder[key])
+    is_temporary = verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs)
+    download(connection, holder[key], target, keep=not is_temporary)
     holder[key] = str(target)
     said = f"Wrote {target}"
     if verb == "report" and args.plots:
@@ -188,14 +195,12 @@ def _collect_plots(connection: Connection, there: list[str], folder: Path) -> li
         return []
     source = str(PurePosixPath(there[0]).parent)
     with tempfile.TemporaryDirectory() as scratch:
-        download(connection, source, drawn := Path(scratch, "plots"))
-        connection.run("discard", source)
+        download(connection, source, drawn := Path(scratch, "plots"), keep=False)
         return deliver_plots(drawn, folder)
 
 
 def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) -> None:
-    download(connection, str(path), path)
-    connection.run("discard", str(path))  # from now on, this machine's is the one that counts
+    download(connection, str(path), path, keep=False)  # from now on, this machine's is the one that counts
     lines = [line for line in path.read_text(encoding="utf-8").splitlines() if not line.startswith(_HINTS)]
     lines += [dump_yaml({key: value}).strip() for key in _WAY_THERE if (value := getattr(cluster, key))]
     files.write_text(path, "\n".join(lines) + "\n")

@@ -10,7 +10,7 @@ from launcher.errors import MissingInput, RequestError
 from launcher.requests.chains import named_runs
 from launcher.requests.planner import plan_request
 from launcher.requests.request import make_request, method_of, with_job_defaults, with_method
-from launcher.requests.resources import resolve_resources
+from launcher.requests.resources import resolve_resources, settle_partitions
 from launcher.slurm import partitions
 from launcher.slurm.script import render_portable_script
 
@@ -38,6 +38,7 @@ def main(args: argparse.Namespace) -> int:
         for note in request.notes:
             print(note, file=sys.stderr)
     except MissingInput as error:
+        config = settle_partitions(config, asked, live)[0]
         print(f"retorta: left for the job to check and plan, since on this machine: {error}", file=sys.stderr)
     print(render_portable_script(config), end="")
     return 0

@@ -2,6 +2,7 @@
 
 import builtins
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from launcher.config.fields import build
 from launcher.config.overrides import parse_overrides
+from launcher.config.sbatch_file import read_settings
 from launcher.config.schema import TRAIN_WITH_UNLABELED, Config
 from launcher.config.sources import GROUP_DEFAULTS, conf_folders, find_file, options_of, read_yaml
 from launcher.errors import RequestError, first_line, suggest
@@ -52,16 +54,31 @@ def compose(
     defaults = dataclasses.asdict(Config())
     defaults["cluster"]["name"], defaults["job"]["name"] = chosen["cluster"], chosen["job"] or ""
     config = build(Config, _resolve(defaults, from_files, overrides))
+    if isinstance(file := config.job.get("sbatch"), str) and "command" in config.job:
+        overrides = _over_sbatch_file(file, overrides, config)
+        config = build(Config, _resolve(defaults, from_files, overrides))
     if config.data.unlabeled and "teacher" in config.job:
         defaults["train"] |= TRAIN_WITH_UNLABELED
         config = build(Config, _resolve(defaults, from_files, overrides))
-    if not chosen["env"] and config.env.is_current and config.cluster.default_env != "current":
+    has_env = chosen["env"] or config.env.image or not config.env.is_current
+    if not has_env and config.cluster.default_env != "current":
         return compose([*words, f"env={config.cluster.default_env}"], default_job, command, merge)
     if not isinstance(config.job["name"], str):
         raise RequestError("job.name must name a module in jobs/: choose the job with job=NAME.")
     if config.env.conda and config.env.venv:
         raise RequestError("env.conda and env.venv are both set: choose one, as in env=NAME or env=FOLDER.")
+    if (cluster := config.cluster).scheduler == "slurm":  # sites set these at login
+        cluster.account = cluster.account or os.environ.get("SBATCH_ACCOUNT") or None
+        cluster.qos = cluster.qos or os.environ.get("SBATCH_QOS") or None
     return Composed(config, cluster_was_named="cluster" in choices or chosen["cluster"] != "local")
+
+
+def _over_sbatch_file(file: str, overrides: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Its #SBATCH lines lie over the YAML files, and under the command line. Lists of directives add up."""
+    given = overrides | ({"job.array_task": task} if (task := config.job.get("array_task")) is not None else {})
+    settings = read_settings(file, given, on_slurm=config.cluster.scheduler == "slurm")
+    directives = [*settings.get("cluster.directives", ()), *config.cluster.directives]
+    return settings | overrides | {"cluster.directives": directives}
 
 
 def compose_site(words: list[str]) -> Config:
@@ -129,6 +146,8 @@ def _literal(value: Any) -> Any:
     """Escape what OmegaConf would take for an interpolation."""
     if isinstance(value, list):
         return [_literal(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, str):
         return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)
     return value

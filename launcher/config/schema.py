@@ -183,6 +183,12 @@ class Recovery:
     hang_after: str = setting(
         "30m", "Time without a sign of life that counts as a hang.", parse=parse_seconds, affects_result=False
     )
+    warning: str = setting(
+        "auto",
+        "How long before its time limit a run is told to save; `auto` is a sixth of it, from 30s to 10m.",
+        parse=parse_seconds,
+        affects_result=False,
+    )
 
 
 @dataclass

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from launcher.config.fields import setting
-from launcher.config.units import parse_mib, parse_minutes
+from launcher.config.units import parse_mib, parse_minutes, parse_seconds
 from launcher.errors import RequestError
 
 _MAIL_TYPES = ("BEGIN", "END", "FAIL", "REQUEUE", "ALL", "TIME_LIMIT", "INVALID_DEPEND", "ARRAY_TASKS")
@@ -30,6 +30,12 @@ _OWN_OPTIONS = {
 def _parse_directive(text: str, key: str) -> None:
     if not (option := re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", text)):
         raise RequestError(f"{key} has {text!r}: write each as --option or --option=value, without #SBATCH.")
+    if option[1] in ("clusters", "cluster"):
+        raise RequestError(
+            f"{key} has --clusters, where no verb could follow the job: submit on that cluster's login node."
+        )
+    if text == "--mem=0":  # all of the node's, which mem= cannot say
+        return
     if own := "gpus" if re.match(r"--gres=(.*,)?gpu\b", text) else _OWN_OPTIONS.get(option[1]):
         raise RequestError(f"{key} has --{option[1]}, which Retorta writes itself: remove it, and set {own}.")
 
@@ -62,10 +68,16 @@ class Cluster:
     name: str = setting("local", "Name of the cluster; by default that of its file.")
     scheduler: str = setting("slurm", "Where jobs run.", choices=("slurm", "local"))
     partitions: dict[str, Partition] = setting({}, "The partitions that `partition=auto` chooses from.")
-    account: str | None = setting(None, "Slurm account to charge.")
-    qos: str | None = setting(None, "Slurm quality of service.")
+    account: str | None = setting(
+        None, "Slurm account to charge; by default `$SBATCH_ACCOUNT`, or else your usual one."
+    )
+    qos: str | None = setting(None, "Slurm quality of service; by default `$SBATCH_QOS`, or else the account's.")
     constraint: str | None = setting(None, "Features that a node must have, as in `a100|h100`.")
-    gpu_flag: str = setting("gres", "The option that asks for GPUs.", choices=("gres", "gpus-per-node", "gpus"))
+    gpu_flag: str = setting(
+        "gres",
+        "The option that asks for GPUs; `shard` asks for a part of one.",
+        choices=("gres", "gpus-per-node", "gpus", "shard"),
+    )
     gpu_type: str | None = setting(None, "Slurm's name of the GPU to ask for, as in `a30`; by default any.")
     mem_flag: bool = setting(True, "Give sbatch `--mem`; off by itself where Slurm does not schedule memory.")
     mail_user: str | None = setting(None, "Address to which Slurm sends mail.")
@@ -83,17 +95,28 @@ class Cluster:
     default_cpus: int = setting(4, "What `cpus=auto` asks for, for each rank.", at_least=1)
     default_mem: str = setting("16G", "What `mem=auto` asks for, if the job cannot tell.", parse=parse_mib)
     default_time: str = setting("12h", "What `time=auto` asks for.", parse=parse_minutes)
+    shards: int = setting(1, "With `gpu_flag=shard`, how many shards of one GPU to ask for.", at_least=1)
+    shards_per_gpu: int | None = setting(None, "How many a GPU has; `auto` asks Slurm.", at_least=1)
+    keep_login: str = setting(
+        "30m", "How long `--remote` keeps its idle connection, so that it need not log in again.", parse=parse_seconds
+    )
+
+    @property
+    def gpu_share(self) -> float:
+        """The part of its GPU's memory that a job may take. Slurm does not enforce it."""
+        return min(self.shards / self.shards_per_gpu, 1) if self.gpu_flag == "shard" and self.shards_per_gpu else 1
 
 
 @dataclass
 class Environment:
-    """With neither `conda` nor `venv`, the job runs in the interpreter that submits it."""
+    """With neither `conda` nor `venv`, it is the interpreter that submits. Beside an `image`, only the supervisor's."""
 
     conda: str | None = setting(None, "Name or folder of a conda environment.")
     venv: str | None = setting(None, "Folder of a virtual environment.", path="always")
     file: str | None = setting(None, "The file in `envs/` that creates the conda environment.")
     modules: list[str] = setting([], "Modules loaded after the cluster's.")
     check: bool = setting(True, "Activate the environment and look for its packages before submitting.")
+    image: str | None = setting(None, "An Apptainer image, FILE.sif, in which the ranks run.", path="always")
 
     @property
     def is_current(self) -> bool:

@@ -63,6 +63,10 @@ def chat_job() -> str:
     return str(_built_in()["chat_job"])
 
 
+def trial_settings() -> list[str]:
+    return list(_built_in()["trial"])
+
+
 def usual_packages() -> list[str]:
     return list(_built_in()["packages"])
 

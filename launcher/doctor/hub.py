@@ -1,17 +1,11 @@
-"""Where the hub's cache is, and whether the hub answers. The job's environment may lack its client."""
+"""Whether the hub answers. The job's environment may lack its client."""
 
 import http.client
 import os
 import urllib.error
 import urllib.request
-from pathlib import Path
 
 _TIMEOUT_S = 10
-
-
-def cache_folder() -> Path:
-    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    return Path(os.environ.get("HF_HUB_CACHE") or Path(home, "hub")).expanduser().absolute()
 
 
 def why_unreachable() -> str | None:

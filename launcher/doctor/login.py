@@ -1,20 +1,19 @@
 """What a check finds, and the checks that need only the login node."""
 
 import dataclasses
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-import psutil
-
+from launcher import shared_disk
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_bytes
 from launcher.doctor import hub
 from launcher.environments.inspection import inspect_usual_packages, judge_environment, load_modules
 from launcher.errors import RequestError, suggest
+from launcher.quotas import room_in
 from launcher.slurm.limits import why_closed
 from launcher.slurm.partitions import LivePartition
 from launcher.slurm.tools import call, is_configured, parse_version
@@ -34,6 +33,10 @@ class Finding:
     """Every warning and problem has one."""
     partition: str | None = None
     """None on the login node."""
+
+    def describe(self) -> str:
+        fix = f"\n  {'':<8} {'fix':<14} {self.fix}" if self.fix else ""
+        return f"  {self.level:<8} {self.check:<14} {self.found}{fix}"
 
 
 def from_refusal(check: str, sentence: str, partition: str | None = None, level: Level = "problem") -> Finding:
@@ -111,16 +114,12 @@ def check_folder(check: str, folder: Path, elsewhere: str) -> Finding:
             trial.write(bytes(4096))  # over a quota, an empty file can still be made
     except OSError as error:
         return Finding("problem", check, f"{folder} cannot be written ({error.strerror})", elsewhere)
-    free = shutil.disk_usage(folder).free
-    found = f"{folder}, on {_file_system(folder)}, has {format_bytes(free)} free, quotas aside"
+    free, limited_by = room_in(folder)
+    kind = shared_disk.mount_of(folder)[1] or "an unknown disk"
+    found = f"{folder}, on {kind}, where {limited_by} has {format_bytes(free)} free"
     if free < _LITTLE_SPACE:
         return Finding("warning", check, found, f"free some with `retorta clean`, or {elsewhere}")
     return Finding("ok", check, found)
-
-
-def _file_system(folder: Path) -> str:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "an unknown disk"
 
 
 def check_hub() -> Finding:

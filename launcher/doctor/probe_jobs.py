@@ -15,10 +15,9 @@ from launcher import files
 from launcher.config.schema import Config
 from launcher.config.stored import dump_yaml
 from launcher.config.units import format_bytes
-from launcher.doctor import hub
 from launcher.doctor.login import Finding, from_refusal
 from launcher.errors import RequestError
-from launcher.locations import PACKAGE
+from launcher.locations import PACKAGE, hub_cache
 from launcher.requests.resources import resolve_resources
 from launcher.slurm.measurements import keep_measurement, measurement_file
 from launcher.slurm.partitions import LivePartition
@@ -44,9 +43,7 @@ class ProbeJob:
 
     @property
     def answer(self) -> dict[str, Any] | None:
-        # Listing the folder makes NFS look again, where it would remember for a minute that the file is missing.
-        is_there = any(file.name == "answer.json" for file in self.folder.iterdir())
-        answer: dict[str, Any] | None = files.read_json(self.folder / "answer.json") if is_there else None
+        answer: dict[str, Any] | None = files.read_json(self.folder / "answer.json")
         return answer
 
     @property
@@ -56,7 +53,7 @@ class ProbeJob:
 
 def probe_nodes(config: Config, live: dict[str, LivePartition], seconds: int) -> Iterator[Finding]:
     sent, slurm_cluster = [], query_settings().get("ClusterName", "")
-    for partition in _partitions_to_probe(config, live):
+    for partition in partitions_to_probe(config, live):
         try:
             sent.append(_send(config, partition, live, slurm_cluster))
         except RequestError as error:
@@ -75,7 +72,7 @@ def probe_nodes(config: Config, live: dict[str, LivePartition], seconds: int) ->
             (job.folder / "job-id").unlink(missing_ok=True)  # the next doctor sends a new job
 
 
-def _partitions_to_probe(config: Config, live: dict[str, LivePartition]) -> list[str]:
+def partitions_to_probe(config: Config, live: dict[str, LivePartition]) -> list[str]:
     """Those with GPUs, unless `partition=` names others, none has any, or the CPU is asked for."""
     if config.partition != "auto":
         return [name.strip() for name in config.partition.split(",")]
@@ -117,7 +114,7 @@ def _send(asked: Config, partition: str, live: dict[str, LivePartition], slurm_c
 
 def _mark_cache() -> Path:
     """A file by which a node can tell this cache from a local folder of the same name."""
-    cache = hub.cache_folder()
+    cache = hub_cache()
     try:
         (cache / _CACHE_MARK).touch()
     except OSError:

@@ -15,6 +15,7 @@ from pathlib import Path
 from launcher.config.schema import Config
 from launcher.config.sources import environment_files, file_of, usual_packages
 from launcher.environments import BUILD_SCRIPT
+from launcher.environments.images import in_image
 from launcher.errors import RequestError
 from launcher.locations import shipped
 from launcher.slurm.script import job_python, render_activation, shell_word
@@ -47,7 +48,11 @@ class Contents:
 
 def check_environment(config: Config, declared: Sequence[str]) -> None:
     """`declared` are the packages that the job says it needs."""
-    if config.env.check and (not config.env.is_current or config.env.modules or config.cluster.setup):
+    env = config.env
+    if env.check and env.image and not env.is_current:
+        outside = dataclasses.replace(config, env=dataclasses.replace(env, image=None), device="cpu")
+        judge_environment(outside, inspect_environment(outside, _FOR_THE_SUPERVISOR), ())
+    if env.check and (env.image or env.modules or config.cluster.setup or not env.is_current):
         needed = [*_FOR_THE_SUPERVISOR, *declared]
         needed += ["torch"] * config.wants_gpu + ["tensorboardX"] * config.tensorboard  # for the GPU check; for `Job`
         judge_environment(config, inspect_environment(config, needed), declared)
@@ -59,9 +64,9 @@ def inspect_usual_packages(config: Config) -> Contents:
 
 def judge_environment(config: Config, contents: Contents, declared: Collection[str]) -> None:
     """Only what is `declared` must be as new as in Retorta's own environment: a script may want an older torch."""
-    label = config.env.conda or config.env.venv or "current"
+    label = config.env.image or config.env.conda or config.env.venv or "current"
     if contents.python < [3, 11]:
-        fix = f"`{env_command(config)}` builds one" if file_of(config.env) else "use one"
+        fix = f"`{env_command(config)}` builds one" if file_of(config.env) and not config.env.image else "use one"
         raise RequestError(
             f"The environment {label} has Python {'.'.join(map(str, contents.python))}: {fix} with 3.11."
         )
@@ -77,7 +82,8 @@ def judge_environment(config: Config, contents: Contents, declared: Collection[s
         Path(contents.prefix, "conda-meta").glob("pytorch-[0-9]*-cpu_*.json")
     )
     if config.wants_gpu and is_cpu_build:
-        raise RequestError(f"The environment {label} has a torch for the CPU: use env=basetorch, or device=cpu.")
+        other = "an image with a CUDA build" if config.env.image else "env=basetorch"
+        raise RequestError(f"The environment {label} has a torch for the CPU: use {other}, or device=cpu.")
     for name, value in contents.hub_variables.items():
         if value != os.environ.get(name):
             raise RequestError(
@@ -88,7 +94,10 @@ def judge_environment(config: Config, contents: Contents, declared: Collection[s
 
 def inspect_environment(config: Config, packages: Iterable[str]) -> Contents:
     modules = json.dumps({package: IMPORT_NAMES.get(package, re.sub(r"\W", "_", package)) for package in packages})
-    probe = " ".join(map(shell_word, (job_python(config), "-c", _PROBE, modules)))
+    python = [job_python(config)]
+    if config.env.image:  # without --nv, as a login node has no driver
+        python = in_image(dataclasses.replace(config, device="cpu"), [], Path("/"))
+    probe = " ".join(map(shell_word, (*python, "-c", _PROBE, modules)))
     answer = run_bash(f"{render_activation(config)}\ncd / && {probe}")
     if found := re.search(r"^probe: (.*)$", answer.stdout, re.MULTILINE):
         return Contents(*json.loads(found[1]))
@@ -153,6 +162,9 @@ def _explain(config: Config, stderr: str) -> str:
         return f"The conda environment {config.env.conda} {state}: `{env_command(config)}` builds it."
     if said.startswith("The conda environment") and (nearest := _nearest_environments(config)):
         return f"There is no conda environment {config.env.conda}: did you mean env={nearest[0]}?"
+    if config.env.image and not re.search("^retorta: ", stderr, re.MULTILINE):
+        said = re.sub(r"\x1b\[[\d;]*m", "", said)
+        return f"env.image={config.env.image} does not run python3 ({said}): build it with Python 3.11 or later."
     return said or f"The environment {config.env.conda or config.env.venv} has no python: choose another with env=."
 
 
@@ -170,6 +182,8 @@ def _nearest_environments(config: Config) -> list[str]:
 
 
 def _mend(config: Config, contents: Contents, specs: list[str]) -> str:
+    if config.env.image:
+        return f"build it again with `pip install {' '.join(map(shell_word, specs))}`"
     if not file_of(config.env):
         return f"activate it and run `pip install {' '.join(map(shell_word, specs))}`"
     command, marks = env_command(config), Path(contents.prefix, "conda-meta")

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 class AllocatedGpus:
     count: int
     indices: tuple[int, ...] = ()  # the node's own, where Slurm tells them
+    are_shared: bool = False  # it has shards, and other jobs may have the rest
 
 
 def node_name() -> str:
@@ -24,7 +25,8 @@ def gpus(environment: Mapping[str, str]) -> AllocatedGpus | None:
     listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS", "")
     entries = listed.split(",") if listed else []
     count = number(environment, "SLURM_GPUS_ON_NODE") or len(entries)  # the variable came with Slurm 21.08
-    return AllocatedGpus(count, tuple(int(entry) for entry in entries if entry.isdecimal()))
+    indices = tuple(int(entry) for entry in entries if entry.isdecimal())
+    return AllocatedGpus(count, indices, bool(number(environment, "SLURM_SHARDS_ON_NODE")))
 
 
 def memory_bytes(environment: Mapping[str, str]) -> int | None:

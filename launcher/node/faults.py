@@ -49,7 +49,7 @@ def gpu_fault(gpu: Gpu, readings: Readings) -> Fault | None:
         return _broken(f"{which} has had {card.uncorrected_errors} uncorrected ECC error(s)", readings)
     if card and card.is_prohibited:
         return _broken(f"{which} is in the compute mode Prohibited", readings)
-    if readings.allocated and _share_taken(gpu) > _OCCUPIED_SHARE:
+    if readings.allocated and not readings.allocated.are_shared and _share_taken(gpu) > _OCCUPIED_SHARE:
         return _occupied(_describe_taken(gpu), readings)
     if gpu.kernel_error is None:
         return None

@@ -1,18 +1,22 @@
-"""One login with the system's ssh, which every step of a command shares."""
+"""One login with the system's ssh, which every step of a command shares, and the commands after it."""
 
 import base64
 import contextlib
 import dataclasses
+import hashlib
+import os
 import shlex
 import shutil
 import signal
 import subprocess
-import tempfile
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from launcher import files
 from launcher.config.site import Cluster
+from launcher.config.units import parse_seconds
 from launcher.errors import RequestError
 
 LOST = 255
@@ -85,48 +89,64 @@ class Call:
             raise Refused
 
 
-@contextlib.contextmanager
-def connect(cluster: Cluster, folder: str) -> Iterator[Connection]:
+def connect(cluster: Cluster, folder: str) -> Connection:
     if not shutil.which("ssh"):
         raise RequestError("--remote needs the program ssh: install OpenSSH's client.")
     assert cluster.login
     host = _address(cluster.login, cluster.user)
     settings = _settings_for(host)
     if "controlpath" in settings and not _quietly("ssh", "-O", "check", host).returncode:
-        yield Connection(["ssh", *_PLAIN_SESSION, host], folder)  # the user keeps a login open
-        return
-    options = ["-M", "-o", "ControlPersist=no"]
-    if cluster.gate and not settings.keys() & {"proxyjump", "proxycommand"}:
-        options += ["-J", _address(cluster.gate, cluster.user).removeprefix("ssh://")]
+        return Connection(["ssh", *_PLAIN_SESSION, host], folder)  # the user keeps a login open
+    gate = None if settings.keys() & {"proxyjump", "proxycommand"} else cluster.gate
+    way = hashlib.sha256(repr((settings, gate)).encode()).hexdigest()[:16]
+    socket = _private_folder() / way
+    if _quietly("ssh", "-S", str(socket), "-O", "check", host).returncode:
+        _log_in(cluster, host, gate, socket, settings)
+    # Should the login be lost, a step fails rather than log in again.
+    shared = "-S", str(socket), "-o", "ControlMaster=no", "-o", "ProxyCommand=false", "-q"
+    return Connection(["ssh", *_PLAIN_SESSION, *shared, host], folder)
+
+
+def _log_in(cluster: Cluster, host: str, gate: str | None, socket: Path, settings: dict[str, str]) -> None:
+    """ssh goes to the background, and ends by itself once it has been idle for `keep_login`."""
+    options = [
+        "-M",
+        "-S",
+        str(socket),
+        "-o",
+        f"ControlPersist={parse_seconds(cluster.keep_login, 'cluster.keep_login')}",
+    ]
+    gate_log = socket.with_suffix(".log")  # a lasting ssh discards what its jump has to say
+    if gate:
+        options += ["-o", f"ProxyCommand=ssh -E {gate_log} -W '[%h]:%p' {_address(gate, cluster.user)}"]
     if settings.get("serveraliveinterval") == "0":
         options += ["-o", "ServerAliveInterval=15"]  # or a dead link would go unnoticed
-    # Not the usual temporary folder, whose path on macOS is too long for a socket.
-    with tempfile.TemporaryDirectory(prefix="retorta-", dir="/tmp") as private:
-        shared = ["ssh", *_PLAIN_SESSION, "-S", f"{private}/ssh"]
-        with _master([*shared, *options, host], cluster):
-            # Should the login be lost, a step fails rather than log in again.
-            yield Connection([*shared, "-o", "ControlMaster=no", "-o", "ProxyCommand=false", "-q", host], folder)
+    for leftover in (socket, gate_log):
+        leftover.unlink(missing_ok=True)
+    command = ["ssh", *_PLAIN_SESSION, *options, host, "true"]
+    quiet: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+    if subprocess.run(command, preexec_fn=_outlive_terminal, **quiet).returncode == LOST:
+        print(files.read_tail(gate_log, 2000), end="", file=sys.stderr)
+        fix = "cluster.user=NAME sets your name there" + ", and cluster.gate=null skips the gate" * bool(gate)
+        way = f" through {gate}" if gate else ""
+        raise RequestError(f"ssh did not log in to {cluster.login}{way}, for the reason above: {fix}.")
+    if sys.stderr.isatty():
+        print(f"Logged in to {cluster.login}, until {cluster.keep_login} after the last command.", file=sys.stderr)
 
 
-@contextlib.contextmanager
-def _master(ssh: list[str], cluster: Cluster) -> Iterator[None]:
-    """It lasts as long as its stdin, so it cannot outlive this process. It survives Ctrl-C, to pass that on."""
-    options: dict[str, Any] = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    ignore_interrupts = lambda: signal.signal(signal.SIGINT, signal.SIG_IGN)  # noqa: E731
-    with subprocess.Popen(
-        [*ssh, f"echo {_START.decode().strip()}; cat"], preexec_fn=ignore_interrupts, **options
-    ) as master:
-        try:
-            assert master.stdout
-            if not any(line.endswith(_START) for line in master.stdout):
-                way = f" through {cluster.gate}" if "-J" in ssh else ""
-                fix = "cluster.user=NAME sets your name there" + (
-                    ", and cluster.gate=null skips the gate" if way else ""
-                )
-                raise RequestError(f"ssh did not log in to {cluster.login}{way}, for the reason above: {fix}.")
-            yield
-        finally:
-            master.terminate()
+def _outlive_terminal() -> None:
+    """The jump stays in this process group, and must survive Ctrl-C in order to pass it on."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _private_folder() -> Path:
+    """Whoever can open a socket in it is logged in. The usual temporary folder's path is too long on macOS."""
+    folder = Path(f"/tmp/retorta-ssh-{os.getuid()}")
+    folder.mkdir(0o700, exist_ok=True)
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
+        raise RequestError(f"{folder} is not yours alone, so a login cannot be kept there: remove it.")
+    return folder
 
 
 def _address(host: str, user: str | None) -> str:

@@ -21,13 +21,18 @@ inventory() {
   xargs -0 -r stat --printf '%s %Y %n\0' -- 2>/dev/null || true
 }
 
+# Sets `draft` to a folder that goes when this shell ends, or else a day later.
+make_draft() {
+  find "$notes" -maxdepth 1 -name 'draft.*' -mtime +0 -exec rm -rf {} +
+  draft=$(mktemp -d "$notes/draft.XXXXXX") || exit 2
+  trap 'rm -rf "$draft"' EXIT
+  trap 'exit 2' HUP PIPE TERM
+}
+
 # A tar on stdin. Nothing of it is used unless all of it arrives: its last member says so.
 receive() {
-  local draft name
-  find "$notes" -maxdepth 1 -name 'draft.*' -mtime +1 -exec rm -rf {} +
-  draft=$(mktemp -d "$notes/draft.XXXXXX") || exit 2
-  # shellcheck disable=SC2064  # the name is known now, and gone from scope at the exit
-  trap "rm -rf '$draft'" EXIT
+  local name
+  make_draft
   if ! tar -x --no-same-owner --warning=no-timestamp -C "$draft" || [[ ! -f $draft/end ]]; then
     refuse "The files did not arrive whole in $PWD: check the free space there, and repeat the command."
   fi
@@ -95,4 +100,4 @@ forget() {
 
 pack() { tar -c --dereference --hard-dereference -C "$(dirname -- "$1")" -- "$(basename -- "$1")"; }
 
-discard() { rm -rf -- "$1"; }
+hand_over() { make_draft && mv -- "$1" "$draft" && pack "$draft/$(basename -- "$1")"; }

@@ -23,7 +23,7 @@ from typing import Any
 from launcher import files
 from launcher.config.compose import compose
 from launcher.config.fields import rules_of, settings_in
-from launcher.config.overrides import expand, values_of
+from launcher.config.overrides import values_of
 from launcher.config.schema import Config
 from launcher.config.sources import default_job
 from launcher.config.units import format_bytes
@@ -31,11 +31,12 @@ from launcher.errors import RequestError
 from launcher.locations import IMPORT_ROOT
 from launcher.remote.connection import Connection, ConnectionLost
 from launcher.requests.job_code import build_settings, find_job
+from launcher.requests.sweep import expand_points
 
 Record = dict[str, dict[str, Any]]
 """By a file's name there: its `stamp` (size and whole seconds), `exact` time, and the `origin` and `source` here."""
 _OWN_FOLDERS = ("conf", "envs", "jobs", "slurm_templates")
-_PATHS_ON_THE_CLUSTER = ("runs_dir", "env.venv", "job.to")
+_PATHS_ON_THE_CLUSTER = ("runs_dir", "env.venv", "env.image", "job.to")
 _MARKS_OF_OTHER_FOLDERS = {"pyvenv.cfg", "conda-meta", "run.json", "sweep.json"}
 _CODE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".toml", ".cfg", ".ini", ".r", ".jl")
 _MOST_UNNAMED_BYTES = 100 * 2**20
@@ -79,7 +80,7 @@ class Uploads:
 
     def add_settings(self, words: list[str], command: list[str], *, is_sweep: bool) -> tuple[list[str], list[str]]:
         """A submission's words and its own command, with each path as it is called there."""
-        shared, points = expand(words) if is_sweep else (words, [{}])
+        shared, points = expand_points(words, command, is_swept=is_sweep)
         renamed: dict[str, dict[str, str]] = {}
         for point in points:
             config = compose([*shared, *map("=".join, point.items())], default_job(), command=command).config
@@ -270,12 +271,15 @@ def _upload(connection: Connection, changed: dict[str, Path], deleted: list[str]
         call.finish()
 
 
-def download(connection: Connection, source: str, target: Path) -> None:
-    """A file, or a folder of plain files. It appears whole or not at all."""
+def download(connection: Connection, source: str, target: Path, *, keep: bool = True) -> None:
+    """A file, or a folder of plain files. It appears whole or not at all.
+
+    Without `keep` it goes from the cluster, even if the transfer is cut, so that the command can be repeated.
+    """
     draft = files.draft_beside(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with connection.call("pack", source) as call:
+        with connection.call("pack" if keep else "hand_over", source) as call:
             try:
                 with tarfile.open(fileobj=call.stdout, mode="r|") as archive:
                     for member in archive:

@@ -17,7 +17,7 @@ from launcher.requests.request import Request, make_request
 from launcher.requests.resources import resolve_resources
 from launcher.runs.folder import RunFolder
 from launcher.slurm.partitions import Live, query_partitions
-from launcher.slurm.tools import is_configured, on_compute_node
+from launcher.slurm.tools import describe_unused_variables, is_configured, on_compute_node
 
 _NAMING_KEYS = ("name", "runs_dir", "after")
 
@@ -33,6 +33,7 @@ class Checker:
         live = self._partitions if asked.cluster.scheduler == "slurm" else None
         config = resolve_resources(asked, live)
         request = make_request(config, may_download=self.may_download, shared=self._answers, frozen=frozen)
+        request.notes.extend(() if config.runs_here else describe_unused_variables())
         return dataclasses.replace(request, asked=asked, live=live)
 
     def as_begun(self, request: Request, run: RunFolder) -> Request:
@@ -51,11 +52,11 @@ class Checker:
         )
         return dataclasses.replace(again, identity=request.identity | again.identity, variant=request.variant)
 
-    def plan(self, request: Request, run: RunFolder) -> Request:
+    def plan(self, request: Request, run: RunFolder | None) -> Request:
         request = plan_request(request, run)
         config, packages = request.config, request.preflight.packages
         needs = repr((config.env, config.wants_gpu, config.tensorboard, packages))
-        if self.may_download and not config.runs_here and needs not in self._answers:
+        if self.may_download and (config.env.image or not config.runs_here) and needs not in self._answers:
             check_environment(config, packages)
             self._answers[needs] = True
         return request
@@ -80,6 +81,8 @@ def check_machine(config: Config, *, cluster_was_named: bool = True) -> None:
     if config.runs_here and not meant_here and is_configured() and not on_compute_node():
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
         raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
+    if config.debug and config.env.image:
+        raise RequestError("debug=true runs in this very process, outside env.image: drop one of the two.")
     if config.cluster.scheduler == "local" and not config.env.is_current:
         raise RequestError("A local run uses the interpreter that starts it: activate that environment, and drop env=.")
 

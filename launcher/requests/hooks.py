@@ -46,6 +46,10 @@ class Preflight:
     stops if that has changed when it starts. A `data.` key that `check` does not pin is watched without asking."""
     former_inputs: dict[str, Callable[[], str]] = dataclasses.field(default_factory=dict, repr=False)
     """For a pinned path, how to get the pin that an earlier release made of it, so that its runs are still found."""
+    starts_own_ranks: bool = False
+    """Set it for a job that calls srun itself. `run` is then called once, where the batch script runs."""
+    label: str | None = None
+    """What the run's default name begins with, in place of the job's name."""
     _shared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def once(self, compute: Callable[..., T], *arguments: Any, **keywords: Any) -> T:

@@ -107,7 +107,7 @@ def describe_difference(before: Identity, now: Identity) -> str:
     def describe(key: str) -> str:
         if key == "code":
             return "your code has changed"
-        if key in DATA_KEYS and key in before and key in now:
+        if key in (*DATA_KEYS, "env.image") and key in before and key in now:
             return f"{key} has other content"
         return f"{key} was {before.get(key, 'the default')}, is {now.get(key, 'the default')}"
 

@@ -40,7 +40,7 @@ def pin_watched(preflight: Preflight) -> dict[str, str]:
     what it verifies by itself.
     """
     values, runs_dir, pins = _values(preflight.config), Path(preflight.config.runs_dir), preflight.inputs
-    unpinned = [key for key in (*preflight.watched, *DATA_KEYS) if key not in pins]
+    unpinned = [key for key in (*preflight.watched, *DATA_KEYS, "env.image") if key not in pins]
     own = [key for key, pin in pins.items() if key not in preflight.former_inputs and not is_of_parent(pin)]
     paths = {key: Path(values[key]).absolute() for key in unpinned if key in values}
     paths |= {key: Path(values[key]) for key in own if values.get(key, "").startswith("/")}
@@ -92,5 +92,5 @@ def _hash(path: Path, runs_dir: Path) -> str:
 
 
 def _values(config: Config) -> Mapping[str, str]:
-    sections = {"job": config.job, "data": vars(config.data)}
+    sections = {"job": config.job, "data": vars(config.data), "env": {"image": config.env.image}}
     return {key: value for key, value in flatten(sections) if value and isinstance(value, str)}

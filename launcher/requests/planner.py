@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 import os
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,10 +18,11 @@ from launcher.node.budget import read_memory
 from launcher.node.gpu_check import ask_driver
 from launcher.node.probe import Probe
 from launcher.node.readings import Card, resolve_visible
+from launcher.quotas import room_in
 from launcher.requests.choice import Choice, Options, changes_that_fit, choose, describe_need, describe_settings
 from launcher.requests.hooks import Place
 from launcher.requests.request import Request, method_of, with_method
-from launcher.requests.resources import known_partitions, resolve_resources
+from launcher.requests.resources import known_partitions, resolve_resources, settle_partitions
 from launcher.runs.folder import RunFolder
 from launcher.slurm.partitions import Live
 
@@ -35,11 +35,13 @@ def plan_request(request: Request, run: RunFolder | None = None) -> Request:
     """A `run` that exists keeps its method."""
     if run and run.exists() and request.preflight.open_keys:
         request = _with_method_of(request, run)
-    if not (options := gather_options(request)):
-        return request
-    if not (choice := choose(options)):
-        raise RequestError(describe_refusal(request, options))
-    return apply_choice(request, options, choice)
+    if options := gather_options(request):
+        if not (choice := choose(options)):
+            raise RequestError(describe_refusal(request, options))
+        request = apply_choice(request, options, choice)
+    config, notes = settle_partitions(request.config, request.asked, request.live)
+    preflight = dataclasses.replace(request.preflight, config=config, notes=[*request.notes, *notes])
+    return dataclasses.replace(request, preflight=preflight)
 
 
 def gather_options(request: Request, places: list[Place] | None = None) -> Options | None:
@@ -70,9 +72,12 @@ def apply_choice(request: Request, options: Options, choice: Choice) -> Request:
         config = _with_resources(config, request.asked, request.live, choice, host)
         if options.place_of(first).device == "cuda" and host > parse_mib(config.mem) * 2**20:
             reasons.append(f"loading and checkpoints may take {format_bytes(host)} of the host, over mem={config.mem}")
-    if request.preflight.may_download and first.disk_bytes > (free := _free_disk(Path(config.runs_dir))):
-        needs = f"checkpoints and the result take {format_bytes(first.disk_bytes)}"
-        reasons.append(f"{needs}, but the disk has {format_bytes(free)} free: make room, or choose another runs_dir=")
+    room = request.preflight.once(room_in, Path(config.runs_dir)) if request.preflight.may_download else None
+    if room and first.disk_bytes > room.free_bytes:
+        reasons.append(
+            f"checkpoints and the result take {format_bytes(first.disk_bytes)}, but {room.limited_by} has "
+            f"{format_bytes(room.free_bytes)} free: make room, or choose another runs_dir="
+        )
     packages = [package for estimate in choice.estimates for package in estimate.packages]
     return _settled(request, config, "\n  ".join([heading, *reasons]), packages)
 
@@ -125,13 +130,6 @@ def _choice_that_fits(request: Request, places: list[Place] | None = None) -> Ch
     return choice if options and choice and options.verdict(choice.estimates[0]) == "fits" else None
 
 
-def _free_disk(folder: Path) -> float:
-    for path in (folder, *folder.parents):
-        with contextlib.suppress(OSError):
-            return shutil.disk_usage(path).free
-    return math.inf
-
-
 def _with_method_of(request: Request, run: RunFolder) -> Request:
     """Its checkpoints are of that method, whatever would fit now."""
     began = method_of(run.config())
@@ -172,7 +170,9 @@ def _partition_place(config: Config, name: str, partition: Partition, requested:
         return parse_mib(size) * 2**20 if size else None
 
     if config.wants_gpu:
-        return Place(name, "cuda", in_bytes(partition.gpu_memory), partition.gpu)
+        whole, share = in_bytes(partition.gpu_memory), config.cluster.gpu_share
+        gpu = partition.gpu if share == 1 else f"{share:.0%} of {partition.gpu or 'a GPU'}"
+        return Place(name, "cuda", whole and int(whole * share), gpu)
     return Place(name, "cpu", requested or in_bytes(partition.mem_per_node))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from launcher.config.fields import flatten, rules_of, settings_in
 from launcher.config.schema import METHOD_KEYS, Config
 from launcher.credentials import holds_secret
-from launcher.errors import RequestError
+from launcher.errors import MissingInput, RequestError
 from launcher.requests.chains import link_parents, unfinished_results
 from launcher.requests.hooks import Preflight
 from launcher.requests.identity import Restating, changed_defaults, digest, digest_files, identify
@@ -64,7 +64,7 @@ class Request:
     def default_name(self) -> str:
         if self.is_fresh:
             return ("debug-" if self.config.debug else "") + self.code.name
-        return f"{self.code.name}-{digest(self.identity)[:8]}"
+        return f"{self.preflight.label or self.code.name}-{digest(self.identity)[:8]}"
 
 
 def with_job_defaults(config: Config) -> Config:
@@ -92,6 +92,9 @@ def make_request(
     """`shared` is the memory of `Preflight.once`. `frozen` is the code of a run that exists and keeps it."""
     request = make_unchecked_request(config, may_download=may_download, code=frozen)
     pins = dict(request.inputs)
+    if (image := request.config.env.image) and not Path(image).is_file():
+        how = f"make one with `apptainer pull {image}`" if "://" in image else "check the path"
+        raise MissingInput(f"env.image={image} is not a file: {how}.")
     preflight = dataclasses.replace(request.preflight, is_frozen=bool(frozen), _shared={} if shared is None else shared)
     if check := getattr(request.code.load_for_submission(), "check", None):
         check(preflight)
@@ -99,6 +102,7 @@ def make_request(
         raise RequestError(
             f"preflight.result={preflight.result!r} must name an entry of the run's folder, as `model` does."
         )
+    check_name(preflight.label)
     preflight.inputs |= pins  # a parent is the same input before and after it ends
     watched = pin_watched(preflight)
     identity = request.identity | preflight.inputs

@@ -1,17 +1,29 @@
 """Deciding what to ask Slurm for, and refusing what it would reject or leave pending for ever."""
 
 import dataclasses
+import re
 
 from launcher.config.schema import Config
 from launcher.config.site import Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import RequestError, suggest
-from launcher.slurm.limits import Bound, bounds_of, find_obstacle, has_qos_flag, suitable_nodes, within
+from launcher.slurm.limits import (
+    Bound,
+    affordable,
+    bounds_of,
+    find_obstacle,
+    has_qos_flag,
+    of_one_association,
+    shards_per_gpu,
+    suitable_nodes,
+    within,
+)
 from launcher.slurm.partitions import Live, LivePartition
 
 
 def resolve_resources(config: Config, live: Live, needed_mem: str | None = None) -> Config:
     """The config with no `auto` left among its resources."""
+    config = _with_shards_of_directive(config)
     if config.device == "cuda" and config.gpus == 0:
         raise RequestError("device=cuda needs a GPU, but gpus=0: drop one of the two.")
     if config.cluster.scheduler == "local":
@@ -22,6 +34,8 @@ def resolve_resources(config: Config, live: Live, needed_mem: str | None = None)
         is_undescribed = config.partition == "auto" and not config.cluster.partitions
         has_gpus = is_undescribed or any(partition.gpus_per_node for partition in candidates.values())
         gpus = int(config.device == "cuda" or (config.device == "auto" and has_gpus))
+    if gpus > 1 and config.cluster.gpu_flag == "shard":
+        raise RequestError(f"Shards are of one GPU, but gpus={gpus}: drop that, or set cluster.gpu_flag=gres.")
     config = dataclasses.replace(config, gpus=gpus)
     if config.partition == "auto":
         # A job without GPUs stays off the GPU nodes, where there are others.
@@ -33,8 +47,13 @@ def resolve_resources(config: Config, live: Live, needed_mem: str | None = None)
     bounds = [bound for name, p in candidates.items() for bound in _sizes(config, p) + bounds_of(config, name, p)]
     mib = within(bounds, "mem", parse_mib(needed_mem or cluster.default_mem))
     minutes = within(bounds, "time", parse_minutes(cluster.default_time))
-    if any(isinstance(p, LivePartition) and not p.mem_per_node for p in candidates.values()):
+    asked_of_slurm = [partition for partition in candidates.values() if isinstance(partition, LivePartition)]
+    if "--mem=0" in cluster.directives or not all(partition.mem_per_node for partition in asked_of_slurm):
         cluster = dataclasses.replace(cluster, mem_flag=False)  # sbatch would refuse any amount
+    if cluster.gpu_flag == "shard" and not cluster.shards_per_gpu:
+        cluster = dataclasses.replace(
+            cluster, shards_per_gpu=max(map(shards_per_gpu, asked_of_slurm), default=0) or None
+        )
     config = dataclasses.replace(
         config,
         cluster=cluster,
@@ -47,14 +66,49 @@ def resolve_resources(config: Config, live: Live, needed_mem: str | None = None)
     return config
 
 
+def _with_shards_of_directive(config: Config) -> Config:
+    """A shard that is asked for by hand is meant to be used."""
+    cluster = config.cluster
+    for directive in cluster.directives if config.device != "cpu" else ():
+        if shards := re.fullmatch(r"--gres=shard:(\d+)", directive):
+            others = [other for other in cluster.directives if other != directive]
+            cluster = dataclasses.replace(cluster, gpu_flag="shard", shards=int(shards[1]), directives=others)
+            return dataclasses.replace(config, cluster=cluster, gpus=config.gpus or 1)
+    return config
+
+
+def settle_partitions(config: Config, asked: Config, live: Live) -> tuple[Config, list[str]]:
+    """Once the plan has left out those where the run does not fit. With it, what to tell the user."""
+    if live is None or config.partition == "auto" or config.runs_here:
+        return config, []
+    names = config.partition.split(",")
+    kept, notes = of_one_association(config.cluster, names, live), []
+    if others := ", ".join(name for name in names if name not in kept):
+        cause = (
+            f"Your account has an association for each partition, so one job cannot wait in both {kept[0]} and {others}"
+        )
+        if asked.partition != "auto":
+            raise RequestError(f"{cause}: name one of them.")
+        notes.append(f"{cause}. It takes the first.")
+    minutes, source = min(
+        (one for name in kept if name in live for one in affordable(config, name, live[name])), default=(0, "")
+    )
+    if source and minutes < parse_minutes(config.time):
+        notes.append(f"time={config.time} is more than {source}, so Slurm may end the job after {minutes} minutes.")
+    return dataclasses.replace(config, partition=",".join(kept)), notes
+
+
 def describe_resources(config: Config) -> str:
     if config.cluster.scheduler == "local":
         return "this machine"
     where = "the default partition" if config.partition == "auto" else config.partition
     ranks = f"{config.ranks_per_node} ranks of " if config.ranks_per_node > 1 else ""
+    is_shared = config.gpus and config.cluster.gpu_flag == "shard"
+    gpus = f"{config.cluster.shards} shard(s) of a GPU" if is_shared else f"{config.gpus} GPU(s)"
+    mem = "all its memory" if "--mem=0" in config.cluster.directives else config.mem
     return (
-        f"{where} on {config.cluster.name}: {config.nodes} node(s), each with {config.gpus} GPU(s), "
-        f"{ranks}{config.cpus} CPU(s) and {config.mem}, for up to {config.time}"
+        f"{where} on {config.cluster.name}: {config.nodes} node(s), each with {gpus}, "
+        f"{ranks}{config.cpus} CPU(s) and {mem}, for up to {config.time}"
     )
 
 

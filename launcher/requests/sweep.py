@@ -8,8 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from launcher.config.compose import compose, merge_files
+from launcher.config.compose import Merge, compose, merge_files
 from launcher.config.overrides import expand
+from launcher.config.sbatch_file import IsArray
+from launcher.config.sources import default_job
 from launcher.errors import RequestError
 from launcher.requests.checker import Checker, check_machine, choose_run, describe_unapplied
 from launcher.requests.identity import Finder, describe_difference, differing_keys, digest, free_names, identities_of
@@ -38,10 +40,30 @@ class CheckedSweep:
         return {run.name: point.values for run, point in self.points.items()}
 
 
-def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool) -> CheckedSweep:
-    """One wrong point refuses them all, before anything is written."""
-    shared, swept = expand(words)
+def expand_points(
+    words: list[str], command: Sequence[str], *, is_swept: bool, merge: Merge | None = None
+) -> tuple[list[str], list[dict[str, str]]]:
+    """The words that all points share, and each one's own values. The tasks of a script's job array are points too."""
+    shared, swept = expand(words) if is_swept else (words, [{}])
+    merge = merge or functools.cache(merge_files)
+
+    def tasks_of(values: dict[str, str]) -> list[dict[str, str]]:
+        try:
+            compose([*shared, *map("=".join, values.items())], default_job(), command, merge)
+        except IsArray as array:
+            return [values | {"job.array_task": str(task)} for task in array.tasks]
+        except RequestError:  # the point's own check tells it, and names the point
+            pass
+        return [values]
+
+    may_be_array = any("job.sbatch=" in word for word in words) or tasks_of(swept[0]) != swept[:1]
+    return shared, [point for values in swept for point in tasks_of(values)] if may_be_array else swept
+
+
+def check_sweep(words: list[str], command: Sequence[str], *, may_download: bool, is_swept: bool = True) -> CheckedSweep:
+    """One wrong point refuses them all, before anything is written. Without `is_swept`, a comma is only a comma."""
     merge, checker, points = functools.cache(merge_files), Checker(may_download), []
+    shared, swept = expand_points(words, command, is_swept=is_swept, merge=merge)
     for values in swept:
         with _naming(values):
             own = [f"{key}={text}" for key, text in values.items()]
@@ -144,4 +166,4 @@ def _default_name(requests: list[Request], runs: list[RunFolder]) -> str:
     """By the identities as they were stored, so that a changed default renames no sweep."""
     pairs = zip(requests, runs, strict=True)
     identities = sorted(digest(run.manifest()["identity"] if run.exists() else one.identity) for one, run in pairs)
-    return f"{requests[0].code.name}-sweep-{digest(identities)[:8]}"
+    return f"{requests[0].preflight.label or requests[0].code.name}-sweep-{digest(identities)[:8]}"

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.errors import Damaged
 from launcher.runs.folder import CACHE_FOLDER, RunFolder, list_runs
 from launcher.runs.lock import locked
@@ -36,6 +36,7 @@ def use_cached(entry: Path) -> Path:
         with _holding(run):
             (run.cached_dir / entry.parent.name).mkdir(parents=True, exist_ok=True)
             (run.cached_dir / entry.parent.name / entry.name).touch()
+            shared_disk.refresh_folder(entry.parent)  # another node may have made it, or evicted it
             with contextlib.suppress(OSError):  # it is yet to be made, or a colleague made it
                 os.utime(entry)
     return entry

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.runs.records import UnixTime, is_a
 
 Event = dict[str, Any]
@@ -32,14 +32,14 @@ _STEP = b'{"event": "step"'
 
 def stream(file: Path, kind: str | None = None) -> Iterator[Event]:
     """All, or those of one kind, as they were written."""
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+    with contextlib.suppress(FileNotFoundError), shared_disk.open_to_read(file) as lines:
         yield from filter(None, (_parse(line) for line in lines if kind is None or _kind_of(line) == kind))
 
 
 def summary(file: Path, index_file: Path) -> list[Event]:
     """The latest of each kind, in order, with long texts cut short. Only what is new since the index is read."""
     try:
-        with file.open("rb") as lines:
+        with shared_disk.open_to_read(file) as lines:
             latest = _index(lines, index_file)[1]
             return list(filter(None, (_read_at(lines, start) for start in sorted(_flat(latest.values())))))
     except FileNotFoundError:
@@ -48,7 +48,7 @@ def summary(file: Path, index_file: Path) -> list[Event]:
 
 def thinned(file: Path, index_file: Path, most: int, kinds: Collection[str] | None = None) -> Iterator[Event]:
     """In order, with long texts cut short. Of a kind that has over `most`, evenly spaced ones and the last few."""
-    with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+    with contextlib.suppress(FileNotFoundError), shared_disk.open_to_read(file) as lines:
         counts, seen = _index(lines, index_file)[0], collections.Counter[str]()
         lines.seek(0)
         for line in lines:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import yaml
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.config.fields import build
 from launcher.config.schema import Config
 from launcher.config.stored import load_yaml
@@ -179,6 +179,9 @@ class RunFolder:
         return self.state_dir / f"ranks-{attempt}"
 
     def exists(self) -> bool:
+        if self.manifest_file.is_file():
+            return True
+        shared_disk.refresh_folder(self.path)  # another login node may just have made it
         return self.manifest_file.is_file()
 
     def owner(self) -> int:
@@ -209,7 +212,7 @@ class RunFolder:
     def was_deleted(self, birth: str) -> bool:
         """Or replaced. A file server that is away, or a damaged file, proves neither."""
         try:
-            return str(json.loads(self.manifest_file.read_bytes())["created"]) != birth
+            return str(json.loads(shared_disk.read_bytes(self.manifest_file))["created"]) != birth
         except FileNotFoundError:
             return True
         except (OSError, ValueError, LookupError, TypeError):
@@ -245,7 +248,15 @@ class RunFolder:
         return as_record(Progress, files.read_object(self.progress_file))
 
     def log_size(self) -> int:
-        return self.log_file.stat().st_size if self.log_file.exists() else 0
+        try:
+            return shared_disk.stat(self.log_file).st_size
+        except PermissionError:  # a colleague's, which holds a secret
+            return self.log_file.stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def is_asked_to_stop(self) -> bool:
+        return shared_disk.exists(self.stop_file)
 
     def submission(self) -> Submission:
         return self._stored_submission() or Submission()

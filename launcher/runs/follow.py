@@ -8,17 +8,16 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import TextIO
 
+from launcher import shared_disk
 from launcher.runs.folder import Progress, RunFolder
 from launcher.runs.state import read_record
 from launcher.runs.status import Status, read_statuses
 
 _CHUNK_BYTES = 2**20
-_TICK_S = 0.1
-_TICK_PER_RUN_S = 0.01
 _FIRST_QUERY_S, _LONGEST_QUERY_GAP_S = 2.0, 60.0
 
 
-def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, pause_s: float = 0.1) -> None:
+def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, *, pauses: bool = True) -> None:
     """Print the log from byte `start` until `has_ended()`."""
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     unfinished_line = ""
@@ -34,7 +33,11 @@ def follow(run: RunFolder, has_ended: Callable[[], bool], start: int = 0, pause_
             show([unfinished_line] if ended and unfinished_line else [], run.progress())
             if ended:
                 return
-            time.sleep(pause_s)
+            time.sleep(_tick_s(run) * pauses)
+
+
+def _tick_s(run: RunFolder) -> float:
+    return shared_disk.pause_s(run.path.parent, local=0.1, networked=2.0)
 
 
 def _read_from(run: RunFolder, start: int) -> Iterator[bytes]:
@@ -64,7 +67,7 @@ def _is_stopping(run: RunFolder) -> bool:
     if record.is_settled:
         return False
     is_cancelled = record.was_cancelled if record.slurm_job_id else record.submission.cancelled
-    return is_cancelled or bool(record.attempt and record.attempt.outcome is None and run.stop_file.exists())
+    return is_cancelled or bool(record.attempt and record.attempt.outcome is None and run.is_asked_to_stop())
 
 
 def wait_for(run: RunFolder, start: int = 0) -> Status:
@@ -76,7 +79,7 @@ def wait_for(run: RunFolder, start: int = 0) -> Status:
         (status,) = next(ticks)
         return not status.is_live
 
-    follow(run, has_ended, start, pause_s=0)  # the ticks set the pace
+    follow(run, has_ended, start, pauses=False)  # the ticks set the pace
     assert status
     return status
 
@@ -126,7 +129,7 @@ def watch(runs: Sequence[RunFolder]) -> Iterator[list[Status]]:
     gap, asked = _FIRST_QUERY_S, time.monotonic()
     yield statuses
     while any(status.is_live for status in statuses):
-        time.sleep(_TICK_S + _TICK_PER_RUN_S * len(runs))
+        time.sleep(_tick_s(runs[0]) * (1 + len(runs) / 10))
         latest = [read_record(run) for run in runs]
         if latest != records or time.monotonic() - asked >= gap:
             is_quiet = latest == records and any(record.slurm_job_id for record in records)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.errors import refusing_os_errors
 from launcher.runs.state import is_running
 
@@ -36,7 +36,7 @@ def locked(lock: Path) -> Iterator[Callable[[], None]]:
                     f"Waiting for process {holder.get('pid')} on {holder.get('node')}, which holds {lock}.",
                     file=sys.stderr,
                 )
-            time.sleep(0.1)
+            time.sleep(shared_disk.pause_s(lock.parent, local=0.1, networked=0.5))
     try:
         yield lambda: os.utime(lock)
     finally:
@@ -47,9 +47,9 @@ def _try_lock(lock: Path) -> bool:
     try:
         files.write_json(lock, {"node": socket.gethostname(), "pid": os.getpid()}, exclusive=True)
     except FileExistsError:
-        with contextlib.suppress(FileNotFoundError):
-            status = lock.stat()
-            if _is_abandoned(lock, status.st_mtime) and lock.stat().st_mtime_ns == status.st_mtime_ns:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            status = shared_disk.stat(lock)
+            if _is_abandoned(lock, status.st_mtime) and shared_disk.stat(lock).st_mtime_ns == status.st_mtime_ns:
                 lock.unlink()
         return False
     except FileNotFoundError:  # `clean` took the draft for an abandoned one

@@ -9,8 +9,10 @@ from typing import Literal
 
 import psutil
 
+from launcher import shared_disk
 from launcher.runs.folder import Attempt, Fault, RunFolder, Submission
 from launcher.runs.records import as_record
+from launcher.slurm.reasons import explain_reason
 from launcher.slurm.tools import UNREACHABLE, JobState, Queue
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
@@ -21,16 +23,6 @@ _SLURM_CAUSES = {
     "OUT_OF_MEMORY": "The job ran out of memory: ask for more with mem=.",
     "NODE_FAIL": "The node failed.",
     "PREEMPTED": "The job was preempted.",
-}
-_WAITS_FOR = {
-    "Priority": "jobs of higher priority",
-    "Resources": "resources to come free",
-    "Dependency": "the job before it",
-    "BeginTime": "its start time, or the pause after a requeue",
-    "JobArrayTaskLimit": "its turn in the sweep",
-    "JobHeldUser": "`scontrol release`",
-    "JobHeldAdmin": "an administrator to release it",
-    "ReqNodeNotAvail": "nodes that are down or reserved",
 }
 HEARTBEAT_S = 30
 _LONGEST_SBATCH_S = 120
@@ -144,9 +136,9 @@ def decide(record: Record, job: JobState, alive: bool, log: str) -> tuple[State,
     if record.was_cancelled or job.state == "CANCELLED":
         return "cancelled", "The job was cancelled."
     if job.is_waiting or job is UNREACHABLE:
-        return "pending", _why_pending(job.reason)
+        return "pending", explain_reason(job.reason) if job.reason else None
     if job.state == "COMPLETED" and is_open:
-        return "completed", None  # a network file system shows the attempt's end a little late
+        return "completed", None  # its end could not be written
     known = _SLURM_CAUSES.get(job.state) or (attempt and attempt.cause) or cause_in_log(log)
     return "failed", known or f"The job ended ({job.state}) with no word: do the nodes see runs_dir, and has it room?"
 
@@ -165,15 +157,8 @@ def _decide_local(record: Record, alive: bool, log: str) -> tuple[State, str | N
     return "failed", cause_in_log(log) or "The run was created but never started."
 
 
-def _why_pending(reason: str | None) -> str | None:
-    if not reason:
-        return None
-    known = _WAITS_FOR.get(reason.partition(",")[0])
-    return f"It waits for {known} ({reason})." if known else f"Slurm holds it for: {reason}."
-
-
 def has_heartbeat(run: RunFolder, attempt: Attempt) -> bool:
-    return time.time() - run.attempt_file(attempt).stat().st_mtime < 10 * HEARTBEAT_S
+    return time.time() - shared_disk.stat(run.attempt_file(attempt)).st_mtime < 10 * HEARTBEAT_S
 
 
 def is_alive(run: RunFolder, attempt: Attempt) -> bool:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.config.schema import Config
 from launcher.config.units import parse_mib
 from launcher.credentials import hide_secrets
@@ -20,7 +20,7 @@ from launcher.runtime.log import log
 from launcher.runtime.ranks import Rank
 from launcher.runtime.recovery import count
 
-_PROGRESS_GAP_S, _LONGEST_GAP_S = 0.5, 10.0
+_STOP_GAP_S, _LONGEST_GAP_S = 1.0, 10.0
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -64,10 +64,15 @@ class Job:
         self._first_progress: tuple[int, float] | None = None
         self._progress_due, self._last_step = 0.0, 0
         self._resumed_step: int | None = None
+        self._progress_gap_s = shared_disk.pause_s(run.path, local=0.5, networked=10.0)
+        self._stop_due = 0.0
 
     @property
     def stop_requested(self) -> bool:
         """Once this is true, save, record a `checkpoint` event and raise `Stopped`."""
+        if (now := time.monotonic()) >= self._stop_due:  # a request made on this node is seen at once, without this
+            self._stop_due = now + _STOP_GAP_S
+            shared_disk.refresh_folder(self._run.state_dir)
         return self._run.stop_file.exists()
 
     @property
@@ -132,7 +137,7 @@ class Job:
         if now >= self._progress_due or step == total_steps or self.stop_requested:
             self._write(self._run.progress_file, vars(progress))
             # On a busy disk, waiting for the write must stay a small part of the training's time.
-            self._progress_due = now + min(max(100 * (time.monotonic() - now), _PROGRESS_GAP_S), _LONGEST_GAP_S)
+            self._progress_due = now + min(max(100 * (time.monotonic() - now), self._progress_gap_s), _LONGEST_GAP_S)
         return describe_progress(progress)
 
     def report(self, **metrics: Any) -> None:

@@ -1,6 +1,7 @@
 """Running one attempt: start its ranks, watch them, and gather the evidence of how they ended."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import signal
@@ -8,20 +9,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.node.budget import sum_counters
 from launcher.runs.folder import Attempt, RunFolder
 from launcher.runs.state import HEARTBEAT_S
-from launcher.runtime.diagnosis import Evidence
+from launcher.runtime.diagnosis import Evidence, diagnose
 from launcher.runtime.log import LogGuard, log
 from launcher.runtime.rank_processes import RankProcesses, rendezvous
-from launcher.runtime.ranks import read_reports, stack_file
+from launcher.runtime.ranks import CHECK_ONLY, read_reports, report_file, stack_file
 from launcher.slurm import current_job
 
 _TICK_S = 0.05
-_CHECK_RUN_S = 0.25  # less than it takes to submit another run of the same name
 _EVIDENCE_BYTES = 65536
 _STACKS_WAIT_S = 5
 _REQUEUE_TAKES_S = 5
@@ -68,9 +68,29 @@ class Signals:
 
 
 def run_attempt(run: RunFolder, birth: str, config: Config, attempt: Attempt, signals: Signals) -> Evidence:
+    in_step = attempt.slurm_job_id is not None
+    if not run.manifest().get("starts_own_ranks"):
+        return _run_ranks(run, birth, config, attempt, signals, in_step=in_step)
+    if config.nodes > 1 and config.wants_gpu:
+        one_a_node = dataclasses.replace(config, ranks=1)
+        evidence = _run_ranks(run, birth, one_a_node, attempt, signals, CHECK_ONLY, in_step=in_step)
+        if diagnose(evidence).fault:
+            return evidence
+        for rank in range(config.nodes):
+            report_file(run, attempt.number, rank).unlink()
+        for check in run.ranks_dir(attempt.number).glob("gpus-*.json"):
+            check.unlink()
+    # Outside any step, or its own would wait for the CPUs that this one holds.
+    return _run_ranks(run, birth, dataclasses.replace(config, nodes=1, ranks=1), attempt, signals, in_step=False)
+
+
+def _run_ranks(
+    run: RunFolder, birth: str, config: Config, attempt: Attempt, signals: Signals, *arguments: str, in_step: bool
+) -> Evidence:
     job_id, log_start, kills_before = attempt.slurm_job_id, run.log_size(), _kernel_memory_kills()
-    with rendezvous(config, attempt.node) as variables:
-        signals.processes = processes = RankProcesses(run, config, variables, on_slurm=job_id is not None)
+    first_node = (config.nodes > 1 and current_job.first_node()) or attempt.node
+    with rendezvous(config, attempt.node, first_node) as variables:
+        signals.processes = processes = RankProcesses(run, config, variables, *arguments, on_slurm=in_step)
         guard = LogGuard(run.log_file, log_start)
 
         def check_run() -> None:
@@ -79,7 +99,7 @@ def run_attempt(run: RunFolder, birth: str, config: Config, attempt: Attempt, si
             guard.look()
 
         try:
-            hung = _watch(run, config, attempt, processes, signals, check_run)
+            hung = _watch(run, config, attempt, processes, signals, check_run, may_append=first_node == attempt.node)
             exit_code = processes.exit_code()
         finally:
             processes.kill(job_is_ending=signals.terminated)
@@ -93,7 +113,7 @@ def run_attempt(run: RunFolder, birth: str, config: Config, attempt: Attempt, si
         world_size=config.world_size,
         terminated=signals.terminated,
         warned=signals.warned,
-        stop_requested=signals.terminated or signals.warned or run.stop_file.exists(),
+        stop_requested=signals.terminated or signals.warned or run.is_asked_to_stop(),
         silent_for=config.recovery.hang_after if hung else None,
         kernel_killed_for_memory=job_id is None and _kernel_memory_kills() > kills_before,
         job=current_job.describe(job_id) if job_id and not all_completed else None,
@@ -108,8 +128,15 @@ def _watch(
     processes: RankProcesses,
     signals: Signals,
     check_run: Callable[[], None],
+    *,
+    may_append: bool,
 ) -> bool:
-    """Return when the ranks have ended or must be killed, and tell whether they hang."""
+    """Return when the ranks have ended or must be killed, and tell whether they hang.
+
+    Meanwhile only rank 0's node `may_append` to the events.
+    """
+    # Locally, less than it takes to submit another run of the same name. On Slurm, that first cancels this job.
+    check_gap_s = shared_disk.pause_s(run.path, local=0.25, networked=5.0 if attempt.slurm_job_id else 0.5)
     hang_after_s = parse_seconds(config.recovery.hang_after, "recovery.hang_after")
     gap_s = min(hang_after_s / 10, HEARTBEAT_S)
     relayed: set[Path] = set()
@@ -119,7 +146,7 @@ def _watch(
         time.sleep(_TICK_S)
         if time.monotonic() >= next_check:
             check_run()
-            next_check = time.monotonic() + _CHECK_RUN_S
+            next_check = time.monotonic() + check_gap_s
         if signals.terminated and deadline is None:
             deadline = time.monotonic() + _seconds_to_save(attempt.slurm_job_id)
         if time.monotonic() < next_look:
@@ -127,7 +154,8 @@ def _watch(
         next_look = time.monotonic() + gap_s
         with contextlib.suppress(OSError):  # a file server that is away must not end the supervisor
             run.attempt_file(attempt).touch()
-            _relay_gpu_checks(run, attempt.number, relayed)
+            if may_append and len(relayed) < config.nodes - 1:
+                _relay_gpu_checks(run, attempt.number, relayed)
             latest = [run.log_size(), *(report.signs_of_life for report in read_reports(run, attempt.number))]
             # Looks are counted, not seconds, so that a suspended job is not taken for a hung one.
             signs, silent_looks = latest, silent_looks + 1 if latest == signs else 0

@@ -2,15 +2,20 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
+from launcher.config.fields import flatten
 from launcher.config.schema import Config
+from launcher.environments.images import in_image
 from launcher.runs.folder import RunFolder
+from launcher.slurm import current_job
 from launcher.slurm.tools import query_address
 
 _KILL_WAIT_S = 60  # a process can be stuck in a driver, where no signal reaches it
@@ -18,9 +23,14 @@ _LOOPBACK = "127.0.0.1"
 
 
 class RankProcesses:
-    def __init__(self, run: RunFolder, config: Config, variables: dict[str, str], *, on_slurm: bool) -> None:
+    def __init__(
+        self, run: RunFolder, config: Config, variables: dict[str, str], *arguments: str, on_slurm: bool
+    ) -> None:
+        """`arguments` are the workers'."""
         inherited = {key: value for key, value in os.environ.items() if key not in ("RANK", "LOCAL_RANK")}
-        environment, command = frozen_environment(inherited) | variables, frozen_command("worker", run)
+        environment, command = frozen_environment(inherited) | variables, frozen_command("worker", run, *arguments)
+        if config.env.image:
+            command = [*in_image(config, _folders_of(run, config), run.code_dir), *command[1:]]
         if on_slurm:
             starts = [([*_srun(config), *command], environment)]
         else:
@@ -68,6 +78,17 @@ class RankProcesses:
                 process.wait(_KILL_WAIT_S)
 
 
+def _folders_of(run: RunFolder, config: Config) -> list[Path]:
+    """What a job reads and writes: the runs and their cache, its inputs, and whatever its program has links to."""
+    values = (value for _, value in flatten({"data": vars(config.data), "job": config.job, "eval": vars(config.eval)}))
+    texts = [
+        text for value in values for text in (value if isinstance(value, list) else [value]) if isinstance(text, str)
+    ]
+    named = [Path(found[1]) for text in texts if (found := re.fullmatch(r"(?:[-\w.]+=)?(/[^\0]*?)(:\w+)?", text))]
+    links = [link for link in run.work_dir.glob("*") if link.is_symlink()]
+    return [run.path.parent, Path(run.manifest().get("source", "/")), *named, *map(Path.resolve, links)]
+
+
 def _srun(config: Config) -> list[str]:
     """In a step of their own, ranks that Slurm kills for their memory do not take the supervisor along."""
     cpus = os.environ.get("SLURM_CPUS_PER_TASK", "1")  # srun does not inherit it in 22.05 and 23.02
@@ -94,17 +115,18 @@ def frozen_environment(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def rendezvous(config: Config, node: str) -> Iterator[dict[str, str]]:
-    """Where the ranks find each other, in torchrun's variables. Rank 0 runs on `node`, beside the supervisor."""
+def rendezvous(config: Config, own_node: str, first_node: str) -> Iterator[dict[str, str]]:
+    """Where the ranks find each other, in torchrun's variables. Rank 0 runs on `first_node`."""
     # A node's name does not always resolve, but the address that Slurm reaches it by does.
-    address = _LOOPBACK if config.nodes == 1 else query_address(node) or node
+    address = _LOOPBACK if config.nodes == 1 else query_address(first_node) or first_node
     with socket.socket() as reservation:
         # Bound but not listening: rank 0 can take the port, and the kernel offers it to no other job.
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind((_LOOPBACK if address == _LOOPBACK else "", 0))
+        port = (first_node != own_node and current_job.free_port_on(first_node)) or reservation.getsockname()[1]
         variables = {
             "MASTER_ADDR": address,
-            "MASTER_PORT": str(reservation.getsockname()[1]),
+            "MASTER_PORT": str(port),
             "WORLD_SIZE": str(config.world_size),
             "LOCAL_WORLD_SIZE": str(config.ranks_per_node),
         }

@@ -9,6 +9,9 @@ from launcher import files
 from launcher.runs.folder import Fault, RunFolder
 from launcher.runs.records import as_record
 
+CHECK_ONLY = "--check-only"
+"""With it, a worker ends once its node has passed the GPU check."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Rank:

@@ -112,7 +112,8 @@ def _more_memory(config: Config, attempts: Sequence[Attempt]) -> int | None:
         ceiling = parse_mib(config.recovery.max_mem)
     else:
         ceiling = mib * 2 ** (recovery.MEMORY_DOUBLINGS - recovery.count(attempts, "more_memory"))
-    more = int(min(2 * mib, ceiling, current_job.largest_node_mib() or ceiling))
+    allowed = current_job.most_memory_mib(config)
+    more = int(min(2 * mib, ceiling, ceiling if allowed is None else allowed))
     return more if more > mib else None
 
 

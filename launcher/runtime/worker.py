@@ -17,7 +17,7 @@ import traceback
 from pathlib import Path
 from types import ModuleType
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.config.schema import Config
 from launcher.config.units import parse_seconds
 from launcher.credentials import hide_secrets
@@ -34,10 +34,9 @@ from launcher.runtime.diagnosis import DISK_FULL_EXIT, diagnose_error, is_disk_f
 from launcher.runtime.heartbeat import Heartbeat
 from launcher.runtime.job import Job
 from launcher.runtime.log import log, start_log
-from launcher.runtime.ranks import Rank, Report, report_file, stack_file
+from launcher.runtime.ranks import CHECK_ONLY, Rank, Report, report_file, stack_file
 from launcher.text import printable
 
-_POLL_S = 0.05
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -45,7 +44,7 @@ class _NodeFault(JobError):
     """The GPU check blames the node."""
 
 
-def execute(run: RunFolder, rank: Rank | None = None) -> None:
+def execute(run: RunFolder, rank: Rank | None = None, *, check_only: bool = False) -> None:
     """Run the job in this process: as a worker's `rank`, or else alone. What ends it is reported and raised again."""
     config, attempt, is_worker, rank = run.config(), len(run.attempts()), rank is not None, rank or Rank()
     set_library_defaults()
@@ -61,6 +60,9 @@ def execute(run: RunFolder, rank: Rank | None = None) -> None:
             check = _check_node(run, attempt, config, rank)
             if check.problem:
                 raise (_NodeFault if check.details["fault"] == "node" else JobError)(check.problem)
+            if check_only:
+                heartbeat.update(end="completed")
+                return
             if not config.job["resumable"]:
                 _wait_for_all_nodes(run, attempt, rank)
             job.device, heartbeat.gpu_uuid = check.share_of(rank.local_number, rank.local_world_size)
@@ -100,7 +102,7 @@ def _check_node(run: RunFolder, attempt: int, config: Config, rank: Rank) -> Gpu
     if rank.local_number:
         number_gpus_as_slurm_does()
         while not (shared := files.read_json(file)):  # if the first rank dies, this one is ended too
-            time.sleep(_POLL_S)
+            _pause(run)
         return GpuCheck(**shared)
     check = check_gpus(config)
     check.details["node"] = node_name()
@@ -115,9 +117,13 @@ def _wait_for_all_nodes(run: RunFolder, attempt: int, rank: Rank) -> None:
     """Until all have passed, for a job that may begin only once. If one fails, this rank is ended with it."""
     nodes = rank.world_size // rank.local_world_size
     while sum(not files.read_json(file)["problem"] for file in run.ranks_dir(attempt).glob("gpus-*.json")) < nodes:
-        if run.stop_file.exists():
+        if run.is_asked_to_stop():
             raise Stopped
-        time.sleep(_POLL_S)
+        _pause(run)
+
+
+def _pause(run: RunFolder) -> None:
+    time.sleep(shared_disk.pause_s(run.path, local=0.05, networked=0.5))
 
 
 def _run(module: ModuleType, job: Job) -> None:
@@ -199,7 +205,7 @@ def main(run: RunFolder) -> int:
     _stop_on_signals(run)
     try:
         faulthandler.register(signal.SIGUSR2, stack_file(run, len(run.attempts()), rank.number).open("w"))
-        execute(run, rank)
+        execute(run, rank, check_only=CHECK_ONLY in sys.argv[2:])
     except Stopped:
         return 0  # any other status would have srun kill the ranks that are still saving
     except Exception as error:

@@ -3,11 +3,23 @@
 import dataclasses
 import os
 import re
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher.slurm.tools import call, is_unreachable, query_queue, query_settings, sbatch_command
+from launcher.config.schema import Config
+from launcher.slurm.limits import most_mib
+from launcher.slurm.partitions import query_partitions
+from launcher.slurm.tools import (
+    call,
+    expand_nodes,
+    is_unreachable,
+    leading_number,
+    query_queue,
+    query_settings,
+    sbatch_command,
+)
 
 _RETRY_FOR_S = 600  # for a controller that is being restarted
 _DEFAULT_KILL_WAIT = "30 sec"
@@ -63,10 +75,27 @@ def kill_wait_seconds() -> int:
     return int(query_settings().get("KillWait", _DEFAULT_KILL_WAIT).split()[0])
 
 
-def largest_node_mib() -> int | None:
-    partition = os.environ.get("SLURM_JOB_PARTITION", "")
-    sizes = call("sinfo", "--noheader", "--exact", f"--partition={partition}", "--format=%m").stdout
-    return max(map(int, re.findall(r"\d+", sizes)), default=None)
+def most_memory_mib(config: Config) -> int | None:
+    """With more, this job would never start again. None if Slurm does not answer."""
+    name = os.environ.get("SLURM_JOB_PARTITION", "")
+    if not (partition := (query_partitions() or {}).get(name)):
+        return None
+    account, qos = os.environ.get("SLURM_JOB_ACCOUNT"), os.environ.get("SLURM_JOB_QOS")
+    cluster = dataclasses.replace(
+        config.cluster, account=account or config.cluster.account, qos=qos or config.cluster.qos
+    )
+    return most_mib(dataclasses.replace(config, cluster=cluster), name, partition)
+
+
+def first_node() -> str | None:
+    """Where srun puts rank 0. The batch script may run on another."""
+    return next(iter(expand_nodes(os.environ.get("SLURM_JOB_NODELIST", ""))), None)
+
+
+def free_port_on(node: str) -> int | None:
+    finding = "import socket; s = socket.socket(); s.bind(('', 0)); print(s.getsockname()[1])"
+    one_task = "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", f"--nodelist={node}", "--input=none"
+    return leading_number(call("srun", *one_task, sys.executable, "-S", "-c", finding).stdout.strip()) or None
 
 
 def requeue(job_id: str, change: Change) -> None:

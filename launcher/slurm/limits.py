@@ -1,12 +1,15 @@
 """The limits that Slurm sets on one job, beyond the size of the nodes: those of partition, QOS and account."""
 
 import dataclasses
+import getpass
 import re
+from collections.abc import Mapping
 
 from launcher.config.schema import Config
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes, parse_mib, parse_minutes
 from launcher.errors import suggest
+from launcher.slurm.budgets import Budget
 from launcher.slurm.partitions import Accounting, Association, Limits, LivePartition, NodeKind, Qos
 from launcher.slurm.tools import leading_number, parse_list
 
@@ -36,12 +39,69 @@ def bounds_of(config: Config, name: str, partition: Partition) -> list[Bound]:
             applied.setdefault(which, (amount, owner))
     bounds = []
     for (column, what), (amount, owner) in applied.items():
+        if what.startswith("gres/gpu") and config.cluster.gpu_flag == "shard":
+            continue
         if key := "gpus" if what == f"gres/gpu:{config.cluster.gpu_type}" else _KEYS.get(what):
             nodes = 1 if column.endswith("PerNode") or key in ("nodes", "time") else config.nodes
             shares, is_least = nodes * (config.ranks_per_node if key == "cpus" else 1), column.startswith("Min")
             share = -(-amount // shares) if is_least else amount // shares
             bounds.append(Bound(key, share, is_least, f"{owner} allows ({column}: {what}={_shown(key, amount)})"))
+    if partition.accounting and partition.accounting.is_safe:
+        bounds += [Bound("time", minutes, False, source) for minutes, source in affordable(config, name, partition)]
     return bounds
+
+
+def affordable(config: Config, name: str, partition: Partition) -> list[tuple[int, str]]:
+    """For each budget that the job draws on at a known rate, the minutes that it lasts, and whose it is."""
+    rates = {"time": 1, "node": config.nodes, "cpu": (config.cpus or config.cluster.default_cpus) * config.world_size}
+    rates["gres/gpu"] = rates[f"gres/gpu:{config.cluster.gpu_type}"] = (config.gpus or 0) * config.nodes
+    return [
+        (left // rates[budget.resource], f"is left to {budget.owner} ({left:,} minutes of {budget.resource})")
+        for budget in _budgets(config.cluster, name, partition)
+        if rates.get(budget.resource) and (left := budget.minutes - budget.used) > 0
+    ]
+
+
+def _budgets(cluster: Cluster, name: str, partition: Partition) -> list[Budget]:
+    if not (isinstance(partition, LivePartition) and partition.accounting):
+        return []
+    if not (association := _association(cluster, name, partition)):
+        return []
+    qos_names = partition.rules.get("QoS", ""), _qos_name(cluster, partition.accounting, association) or ""
+    return partition.accounting.budgets.charged(
+        association.account, getpass.getuser(), association.partition, qos_names
+    )
+
+
+def _why_spent(config: Config, name: str, partition: LivePartition) -> str | None:
+    drawn = {"time", "node", "cpu", "mem", "billing"}
+    drawn |= {"gres/gpu", f"gres/gpu:{config.cluster.gpu_type}"} if config.gpus else set()
+    for budget in _budgets(config.cluster, name, partition):
+        if budget.resource in drawn and budget.used >= budget.minutes:
+            return (
+                f"The allocation of {budget.owner} is spent ({budget.used:,} of {budget.minutes:,} minutes of "
+                f"{budget.resource}): ask the administrators for more, or choose another cluster.account=."
+            )
+    return None
+
+
+def most_mib(config: Config, name: str, partition: LivePartition) -> int:
+    """The most memory a node with which a job of this shape could start. Its CPUs stay as they are."""
+    kinds = suitable_nodes(dataclasses.replace(config, mem="auto"), partition)
+    sizes = sorted((kind.mib or 0 for kind in kinds for _ in range(kind.count)), reverse=True)
+    limits = [bound.amount for bound in bounds_of(config, name, partition) if bound.key == "mem" and not bound.is_least]
+    if per_cpu := leading_number(partition.rules.get("MaxMemPerCPU", "")):
+        limits.append(per_cpu * (config.cpus or 1) * config.ranks_per_node)
+    return min([min(sizes[: config.nodes], default=0), *limits])
+
+
+def of_one_association(cluster: Cluster, names: list[str], live: Mapping[str, Partition]) -> list[str]:
+    """The first partition, and those that can be listed with it: Slurm charges a job to one association."""
+    associations = [
+        _association(cluster, name, partition) if isinstance(partition := live.get(name), LivePartition) else None
+        for name in names
+    ]
+    return [name for name, association in zip(names, associations, strict=True) if association == associations[0]]
 
 
 def within(bounds: list[Bound], key: str, wanted: int) -> int:
@@ -54,8 +114,15 @@ def find_obstacle(config: Config, name: str, partition: Partition) -> str | None
     """Why Slurm would refuse this job or never start it. Keys at `auto` are not judged."""
     if not isinstance(partition, LivePartition):
         return None
-    if closed := why_closed(config.cluster, name, partition):
+    if closed := why_closed(config.cluster, name, partition) or _why_spent(config, name, partition):
         return closed
+    if (
+        config.gpus
+        and config.cluster.gpu_flag == "shard"
+        and config.cluster.shards > (most := shards_per_gpu(partition))
+    ):
+        fix = f"ask for cluster.shards={most} or less" if most else "choose another, or set cluster.gpu_flag=gres"
+        return f"A GPU of the partition {name} has {most or 'no'} shards: {fix}."
     asked = _asked(config)
     for bound in bounds_of(config, name, partition):
         value, allowed = asked[bound.key], f"{bound.key}={_shown(bound.key, bound.amount)}"
@@ -65,6 +132,10 @@ def find_obstacle(config: Config, name: str, partition: Partition) -> str | None
             fix = fix if bound.amount else "ask for fewer nodes, or choose another partition or cluster.qos"
             return f"{bound.key}={_shown(bound.key, value)} is {side} than {bound.source}: {fix}."
     return _lack_of_nodes(config, name, partition)
+
+
+def shards_per_gpu(partition: LivePartition) -> int:
+    return max((kind.shards // sum(kind.gpus.values()) for kind in partition.kinds if kind.gpus), default=0)
 
 
 def why_closed(cluster: Cluster, name: str, partition: LivePartition) -> str | None:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from launcher.config.site import Cluster, Partition
 from launcher.config.units import format_mib, format_minutes
+from launcher.slurm.budgets import Budgets, query_budgets
 from launcher.slurm.measurements import Measurement, read_measurements
 from launcher.slurm.tools import (
     call,
@@ -26,9 +27,11 @@ from launcher.slurm.tools import (
 
 _COLUMNS = {"name": "%R", "time": "%l", "nodes": "%D", "cpus": "%c", "mib": "%m", "gres": "%G", "features": "%f"}
 Live = Mapping[str, Partition] | None
+"""Slurm's word on its partitions; None where it cannot be asked."""
 # The columns of sacctmgr that hold a limit which one job can break by itself.
 QOS_LIMITS = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "MaxTRESPerUser", "MaxTRESPerAccount", "GrpTRES", "MinTRES")
 ASSOCIATION_LIMITS = ("MaxWall", "MaxTRES", "MaxTRESPerNode", "GrpTRES")
+_MEMORY_RULES = ("MaxMemPerNode", "MaxMemPerCPU")  # a partition that has neither takes the cluster's
 _QOS_COLUMNS = ("Name", "Flags", *QOS_LIMITS)
 _ASSOCIATION_COLUMNS = ("Account", "Partition", "QOS", "DefaultQOS", *ASSOCIATION_LIMITS)
 
@@ -60,6 +63,9 @@ class Accounting:
     qos: dict[str, Qos]
     has_filter: bool = False
     """A plugin of the site's sees each job first, and may give it another QOS than the default."""
+    budgets: Budgets = dataclasses.field(default_factory=Budgets)
+    is_safe: bool = False
+    """A job starts only if the budgets cover all of its time limit."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +76,7 @@ class NodeKind:
     """None where memory is not scheduled."""
     gpus: dict[str, int]
     features: list[str]
+    shards: int = 0
 
 
 @dataclasses.dataclass
@@ -87,20 +94,19 @@ class LivePartition(Partition):
         return sorted({name for kind in self.kinds for name in kind.gpus if name})
 
 
-"""Slurm's word on its partitions; None where it cannot be asked."""
-
-
 def query_partitions() -> dict[str, LivePartition] | None:
     if not is_configured():
         return None
     answer = call("sinfo", "--noheader", "--all", "--exact", f"--format={'|'.join(_COLUMNS.values())}")
     if answer.returncode:
         return None
-    partitions = parse_partitions(answer.stdout, call("scontrol", "--all", "--oneliner", "show", "partition").stdout)
-    settings = query_settings()
+    shown = (call("scontrol", "--all", "--oneliner", "show", what).stdout for what in ("partition", "node"))
+    partitions, settings = parse_partitions(answer.stdout, *shown), query_settings()
     accounting, measured = query_accounting(settings), read_measurements(settings.get("ClusterName", ""))
     for name, partition in partitions.items():
         partition.accounting, partition.measured = accounting, measured.get(name)
+        if not any(leading_number(partition.rules.get(rule, "")) for rule in _MEMORY_RULES):
+            partition.rules |= {rule: settings[rule] for rule in _MEMORY_RULES if rule in settings}
     return partitions
 
 
@@ -110,15 +116,15 @@ def query_partitions_of(cluster: Cluster) -> Live:
     return live if live and set(live) & set(cluster.partitions) else None
 
 
-def parse_partitions(sinfo: str, scontrol: str = "") -> dict[str, LivePartition]:
+def parse_partitions(sinfo: str, scontrol: str = "", nodes: str = "") -> dict[str, LivePartition]:
     """sinfo has a line for each kind of node in a partition."""
     rules = {pairs.get("PartitionName"): pairs for pairs in map(parse_pairs, scontrol.splitlines())}
     rows: dict[str, list[dict[str, str]]] = {}
     for row in parse_table(sinfo, list(_COLUMNS)):
         rows.setdefault(row["name"], []).append(row)
-    partitions = {}
+    partitions, reserved = {}, _parse_reserved(nodes)
     for name, lines in rows.items():
-        kinds, minutes = [_node_kind(line) for line in lines], parse_limit_minutes(lines[0]["time"])
+        kinds, minutes = [_node_kind(line, reserved) for line in lines], parse_limit_minutes(lines[0]["time"])
         partitions[name] = LivePartition(
             gpus_per_node=max(sum(kind.gpus.values()) for kind in kinds),
             cpus_per_node=max(kind.cpus for kind in kinds) or None,
@@ -131,10 +137,25 @@ def parse_partitions(sinfo: str, scontrol: str = "") -> dict[str, LivePartition]
     return partitions
 
 
-def _node_kind(row: dict[str, str]) -> NodeKind:
-    mib = leading_number(row["mib"])  # a site that does not schedule memory leaves it at 1
-    count, cpus = leading_number(row["nodes"]), leading_number(row["cpus"])
-    return NodeKind(count, cpus, mib if mib > 1 else None, parse_gpus(row["gres"]), parse_list(row["features"]))
+def _parse_reserved(nodes: str) -> dict[tuple[str, int, int], tuple[int, int]]:
+    """The CPUs and MiB that the system keeps for itself, which sinfo does not tell. By partition, CPUs and MiB."""
+    reserved: dict[tuple[str, int, int], tuple[int, int]] = {}
+    for node in map(parse_pairs, nodes.splitlines()):
+        cpus, mib, usable, kept = (
+            leading_number(node.get(key, "")) for key in ("CPUTot", "RealMemory", "CPUEfctv", "MemSpecLimit")
+        )
+        for partition in parse_list(node.get("Partitions", "")):
+            before = reserved.get((partition, cpus, mib), (0, 0))
+            reserved[partition, cpus, mib] = max(before[0], cpus - (usable or cpus)), max(before[1], kept)
+    return reserved
+
+
+def _node_kind(row: dict[str, str], reserved: Mapping[tuple[str, int, int], tuple[int, int]]) -> NodeKind:
+    count, cpus, mib = (leading_number(row[column]) for column in ("nodes", "cpus", "mib"))
+    kept_cpus, kept_mib = reserved.get((row["name"], cpus, mib), (0, 0))
+    usable_mib = mib - kept_mib if mib > 1 else None  # a site that does not schedule memory leaves it at 1
+    shards = sum(parse_gpus(row["gres"], "shard").values())
+    return NodeKind(count, cpus - kept_cpus, usable_mib, parse_gpus(row["gres"]), parse_list(row["features"]), shards)
 
 
 def query_accounting(settings: dict[str, str]) -> Accounting | None:
@@ -147,13 +168,19 @@ def query_accounting(settings: dict[str, str]) -> Accounting | None:
     associations = call(*show, "associations", *mine, f"format={','.join(_ASSOCIATION_COLUMNS)}").stdout
     if not associations.strip():
         return None
+    with_limits = bool(re.search("limits|safe|all", enforced))
     accounting = parse_accounting(
         call(*show, "user", user, "format=DefaultAccount").stdout,
         associations,
         call(*show, "qos", f"format={','.join(_QOS_COLUMNS)}").stdout,
-        with_limits=bool(re.search("limits|safe|all", enforced)),
+        with_limits=with_limits,
     )
-    return dataclasses.replace(accounting, has_filter=settings.get("JobSubmitPlugins", "(null)") != "(null)")
+    return dataclasses.replace(
+        accounting,
+        has_filter=settings.get("JobSubmitPlugins", "(null)") != "(null)",
+        budgets=query_budgets({one.account for one in accounting.associations} if with_limits else ()),
+        is_safe=bool(re.search("safe|all", enforced)),
+    )
 
 
 def parse_accounting(default_account: str, associations: str, qos: str, *, with_limits: bool = True) -> Accounting:

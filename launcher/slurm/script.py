@@ -11,9 +11,10 @@ import jinja2
 
 from launcher import __version__
 from launcher.config.schema import Config
+from launcher.config.site import Cluster
 from launcher.config.sources import conda_names
 from launcher.config.stored import dump_yaml
-from launcher.config.units import format_slurm_time, parse_minutes
+from launcher.config.units import format_slurm_time, parse_minutes, parse_seconds
 from launcher.errors import RequestError
 from launcher.locations import shipped
 from launcher.text import detect_encoding
@@ -70,7 +71,8 @@ def render(template: str, config: Config, **values: Any) -> str:
     templates = _templates(shipped("slurm_templates"))
     if config.time != "auto":
         minutes = parse_minutes(config.time)
-        values |= {"time_limit": format_slurm_time(minutes), "warning_seconds": warning_seconds(minutes)}
+        asked = 0 if config.recovery.warning == "auto" else parse_seconds(config.recovery.warning, "recovery.warning")
+        values |= {"time_limit": format_slurm_time(minutes), "warning_seconds": asked or warning_seconds(minutes)}
     text = templates.get_template(template).render(
         config=config,
         version=__version__,
@@ -99,15 +101,25 @@ def _site_options(config: Config) -> list[tuple[str, str]]:
     """The options for GPUs and mail, and the cluster file's own."""
     cluster, options = config.cluster, []
     if config.gpus:
-        count = config.gpus * config.nodes if cluster.gpu_flag == "gpus" else config.gpus
-        parts = ["gpu" if cluster.gpu_flag == "gres" else None, cluster.gpu_type, str(count)]
-        options.append((f"--{cluster.gpu_flag}", ":".join(filter(None, parts))))
+        options += _gpu_options(cluster, config.gpus, config.nodes)
     if cluster.mail_user and cluster.mail_type:
         options += [("--mail-user", cluster.mail_user), ("--mail-type", ",".join(cluster.mail_type))]
     options += [directive.partition("=")[::2] for directive in cluster.directives]
     # Of two --gres, Slurm would keep only the last.
     gres = ",".join(value for option, value in options if option == "--gres")
     return [("--gres", gres)] * bool(gres) + [pair for pair in options if pair[0] != "--gres"]
+
+
+def _gpu_options(cluster: Cluster, gpus: int, nodes: int) -> list[tuple[str, str]]:
+    typed = f"{cluster.gpu_type}:" if cluster.gpu_type else ""
+    per_node = "--gpus-per-node", f"{typed}{gpus}"
+    return {
+        "gres": [("--gres", f"gpu:{typed}{gpus}")],
+        "shard": [("--gres", f"shard:{typed}{cluster.shards}")],
+        "gpus-per-node": [per_node],
+        # By itself the total may be spread as three and one.
+        "gpus": [("--gpus", f"{typed}{gpus * nodes}"), *[per_node] * (nodes > 1)],
+    }[cluster.gpu_flag]
 
 
 def _fit_into(template: Path, script: str, config: Config) -> str:

@@ -14,7 +14,9 @@ from launcher.locations import state_folder
 
 _TIMEOUT_S = 20
 _CONF_FILES = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
-_RESHAPING = re.compile("SQUEUE_|SINFO_|SACCT_|SCANCEL_|SLURM_TIME_FORMAT")  # these filter or reformat an answer
+_PING_TIMEOUT_S = 5
+# These filter or reformat an answer, or send the question to another cluster than sbatch's.
+_RESHAPING = re.compile("SQUEUE_|SINFO_|SACCT_|SCANCEL_|SCONTROL_|SLURM_TIME_FORMAT|SLURM_CLUSTERS$")
 _WAITING = {"PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 _RUNNING = {
     "RUNNING",
@@ -71,7 +73,13 @@ def is_configured() -> bool:
     if os.environ.get("SLURM_CONF") or os.environ.get("SLURM_CONF_SERVER"):
         return True
     beside_install = Path(sbatch).resolve().parent.parent / "etc" / "slurm.conf"
-    return any(Path(path).is_file() for path in (*_CONF_FILES, beside_install))
+    return any(Path(path).is_file() for path in (*_CONF_FILES, beside_install)) or _finds_controller(sbatch)
+
+
+@functools.cache
+def _finds_controller(_sbatch: str) -> bool:
+    """On a login node without a slurm.conf, the tools find it in the DNS."""
+    return "Slurmctld(" in call("scontrol", "ping", timeout_s=_PING_TIMEOUT_S).stdout
 
 
 def on_compute_node() -> bool:
@@ -79,12 +87,12 @@ def on_compute_node() -> bool:
     return "SLURMD_NODENAME" in os.environ
 
 
-def call(*command: str) -> subprocess.CompletedProcess[str]:
+def call(*command: str, timeout_s: float = _TIMEOUT_S) -> subprocess.CompletedProcess[str]:
     """Run a Slurm tool. One that is missing or hangs fails like any other."""
     environment = {k: v for k, v in os.environ.items() if not _RESHAPING.match(k)}
     try:
         return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S, env=environment
+            command, capture_output=True, text=True, errors="replace", timeout=timeout_s, env=environment
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(command, 1, "", str(error))
@@ -166,6 +174,18 @@ def sbatch_command() -> list[str]:
     return ["env", *(word for name in sorted(dropped) for word in ("-u", name)), "sbatch"]
 
 
+def describe_unused_variables() -> list[str]:
+    """Those of the user's shell that a plain sbatch would have obeyed."""
+    used = ("SBATCH_ACCOUNT", "SBATCH_QOS")
+    names = sorted(
+        name for name, value in os.environ.items() if value and name.startswith("SBATCH_") and name not in used
+    )
+    notes = [f"Your shell's {', '.join(names)} is not used: give a key, or cluster.directives, instead."] * bool(names)
+    if os.environ.get("SLURM_CLUSTERS"):
+        notes.append("Your shell's SLURM_CLUSTERS is not used: Retorta works only with this login node's own cluster.")
+    return notes
+
+
 def cluster_state(topic: str, cluster: str) -> Path:
     """Apart for each cluster that shares this home."""
     return state_folder() / topic / quote(cluster, safe="")
@@ -197,12 +217,12 @@ def parse_limit_minutes(limit: str) -> int | None:
     return int(match[1] or 0) * 1440 + int(match[2] or 0) * 60 + int(match[3]) if match else None
 
 
-def parse_gpus(gres: str) -> dict[str, int]:
+def parse_gpus(gres: str, resource: str = "gpu") -> dict[str, int]:
     """Counts by type, where the empty type is none, of `gpu:a30:2(S:0-1),gpu:1g.6gb:4,gpu:no_consume:1,shard:8`."""
     gpus: dict[str, int] = {}
     for entry in re.sub(r"\(.*?\)", "", gres).split(","):
         name, *parts = (part for part in re.sub("^gres[/:]", "", entry).split(":") if part != "no_consume")
-        if name == "gpu":
+        if name == resource:
             count = int(parts.pop()) if parts and parts[-1].isdecimal() else 1
             kind = parts[0] if parts else ""
             gpus[kind] = gpus.get(kind, 0) + count

@@ -129,7 +129,12 @@ def _check_copies(request: Request, code: Path, work: Path) -> None:
 def _declarations(request: Request) -> dict[str, Any]:
     """What the job's code says of itself, for those who do not import it."""
     packages = dict.fromkeys([*usual_packages(), *request.preflight.packages])
-    return {"own_job": not request.code.is_built_in, "result": request.preflight.result, "packages": list(packages)}
+    return {
+        "own_job": not request.code.is_built_in,
+        "result": request.preflight.result,
+        "packages": list(packages),
+        "starts_own_ranks": request.preflight.starts_own_ranks,
+    }
 
 
 def birth_of(run: RunFolder) -> str:

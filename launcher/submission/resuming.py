@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from launcher.runs.folder import RunFolder
 from launcher.submission.queuing import Start
 
 _FIXED = ("name", "runs_dir", "planned", "cluster.name", "cluster.scheduler")
+_OF_THE_SITE = re.compile(r"cluster\.|env\.(?!image)")
 _PUT_BACK = "put the old content back to continue, or repeat the run's command for a new run."
 
 
@@ -157,7 +159,8 @@ def _read_changes(words: list[str], stored: Config) -> dict[str, Any]:
     if (cluster := overrides.pop("cluster", stored.cluster.name)) != stored.cluster.name:
         overrides["cluster.name"] = cluster
     if env := overrides.pop("env", None):
-        overrides = {"env": dataclasses.asdict(compose_site([f"env={env}"]).env)} | overrides
+        chosen = compose_site([f"env={env}"]).env
+        overrides = {"env": dataclasses.asdict(chosen) | {"image": chosen.image or stored.env.image}} | overrides
     return overrides
 
 
@@ -168,7 +171,7 @@ def _list_changes(before: tuple[Config, Any], now: tuple[Config, Any]) -> list[C
         for c, job in (before, now)
     )
     return [
-        Change(key, was, value, rules_of(field).affects_result and not key.startswith(("cluster.", "env.")))
+        Change(key, was, value, rules_of(field).affects_result and not _OF_THE_SITE.match(key))
         for key, (value, field) in new.items()
         if key != "job" and value != (was := old[key][0] if key in old else None)
     ]

@@ -13,6 +13,7 @@ from typing import Literal
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import filter_repo_objects, httpx  # type: ignore[attr-defined]  # its `__all__` is computed
+from huggingface_hub.utils._http import default_client_factory
 
 from launcher.api import MissingInput, RequestError, format_bytes
 
@@ -21,6 +22,22 @@ Kind = Literal["model", "dataset"]
 _NOUNS = {"model": "model", "dataset": "data set"}
 _WORTH_A_LINE = 2**24
 _MORE_ROOM = "free some, or point HF_HOME at a larger folder that the compute nodes see"
+
+
+def _limit_waiting(request: httpx.Request) -> None:
+    """Most of the client's calls have no timeout, and would wait for ever behind a firewall that drops them."""
+    given = request.extensions.get("timeout", {})
+    limit = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    request.extensions["timeout"] = {phase: given.get(phase) or limit for phase in ("connect", "read", "write", "pool")}
+
+
+def _make_client() -> httpx.Client:
+    client = default_client_factory()
+    client.event_hooks["request"].append(_limit_waiting)
+    return client
+
+
+hub.set_client_factory(_make_client)
 
 
 def download(

@@ -8,6 +8,7 @@ import torch
 
 from launcher.api import Memory
 from retorta_ml.memory.allocator import return_freed_memory
+from retorta_ml.memory.sizing import RUNTIME_BYTES
 
 
 def free_caches() -> None:
@@ -17,11 +18,20 @@ def free_caches() -> None:
     return_freed_memory()
 
 
+def keep_to_share(device: torch.device, share: float) -> None:
+    """Slurm lets several jobs have shards of one GPU, and leaves it to each to take no more than its own."""
+    if share < 1:
+        total = torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(max(share - RUNTIME_BYTES["cuda"] / total, 0.0), device)
+
+
 def gpu_memory(device: torch.device) -> Memory:
     """What torch holds in its cache is free, and what other processes hold is used."""
     free, total = torch.cuda.mem_get_info(device)
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return Memory(total, total - free - cached, "GPU")
+    allocated, allowed = torch.cuda.memory_allocated(device), torch.cuda.get_per_process_memory_fraction(device)
+    free += torch.cuda.memory_reserved(device) - allocated
+    limit = int(total * allowed)
+    return Memory(limit, max(limit - free, allocated), "GPU")
 
 
 def with_mapped_weights(memory: Memory) -> Memory:

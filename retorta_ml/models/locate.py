@@ -259,8 +259,9 @@ def _cached(name: str, revision: str | None) -> Path | None:
     repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
     reference = repository / "refs" / (revision or "main")
     folder = repository / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision or "main")
-    has_config = any((folder / config).is_file() for config in ("config.json", "adapter_config.json"))
-    return folder if has_config and _has_weights(folder) and _has_tokenizer(folder) else None
+    is_adapter = (folder / "adapter_config.json").is_file()  # which may use its base's tokenizer
+    is_described = is_adapter or ((folder / "config.json").is_file() and _has_tokenizer(folder))
+    return folder if is_described and _has_weights(folder) else None
 
 
 def _download(name: str, revision: str | None, key: str, *, weights: bool) -> Path:

@@ -10,6 +10,7 @@ import torch
 from launcher.api import Job, JobError
 from retorta_ml.context import Allocation
 from retorta_ml.distributed.joining import joined
+from retorta_ml.memory.readings import keep_to_share
 
 _trainings: dict[Job, set[str]] = {}
 """While a job is in its allocation, the names of the trainings that it has begun."""
@@ -26,6 +27,7 @@ def in_allocation(job: Job) -> Iterator[None]:
             # Packed micro-batches all differ in size, which would fragment segments of a fixed size.
             os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         torch.cuda.set_device(job.device)
+        keep_to_share(torch.device(job.device), job.config.cluster.gpu_share)
         # From Hopper on, torch prefers cuDNN's attention, which takes up to a second to plan for each new length.
         torch.backends.cuda.enable_cudnn_sdp(False)
         if job.world_size > 1:

@@ -93,11 +93,17 @@ def for_a_while() -> Iterator[None]:
     return_freed_memory()
 
 
+def _gpu_bytes(job: Job) -> int:
+    """An estimate counts CUDA's context, which is already there."""
+    free, total = torch.cuda.mem_get_info(job.device)
+    return min(free + RUNTIME_BYTES["cuda"], int(total * job.config.cluster.gpu_share))
+
+
 def memory_of_rank(job: Job) -> int:
-    """The least that any rank has for a step. The estimate counts CUDA's context, which is already there."""
+    """The least that any rank has for a step."""
     if job.device == "cpu":
         return min(ranks.gather(job.memory().limit // job.config.ranks_per_node))
-    return min(ranks.gather(torch.cuda.mem_get_info(job.device)[0] + RUNTIME_BYTES["cuda"]))
+    return min(ranks.gather(_gpu_bytes(job)))
 
 
 def load_for_inference(job: Job) -> Model:
@@ -210,8 +216,7 @@ def _settle_sharding(
     if ranks.count() == 1:
         return False
     train, method, device = job.config.train, Method.of(job.config.train), torch.device(job.device).type
-    # The estimate counts CUDA's context, which is already there.
-    own = job.memory().limit if device == "cpu" else torch.cuda.mem_get_info(job.device)[0] + RUNTIME_BYTES["cuda"]
+    own = job.memory().limit if device == "cpu" else _gpu_bytes(job)
     memory = min(ranks.gather(own))
 
     def decide() -> tuple[bool, str]:

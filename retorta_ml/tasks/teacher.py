@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from launcher.api import whole_folder
+from launcher.api import refresh_folder, whole_folder
 from retorta_ml.data.tokenizing import IGNORED, Encoded
 from retorta_ml.models.batch import Batch, to_device
 from retorta_ml.models.network import Network
@@ -53,7 +53,8 @@ class FeatureStore:
         return features
 
     def starts(self) -> set[int]:
-        """Of the shards on disk. Listing them also makes NFS forget that another node's shard was missing."""
+        """Of the shards on disk, whichever node wrote them."""
+        refresh_folder(self.folder)
         found = {int(path.name) * SHARD_EXAMPLES for path in self.folder.glob("*") if path.name.isdigit()}
         return {start for start in found if self._file(start).is_file()}
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from launcher.api import whole_folder
+from launcher.api import refresh_folder, whole_folder
 from retorta_ml.distributed import ranks
 
 _RECORD, _CHECKSUMS = "record.json", "checksums.json"
@@ -66,6 +66,7 @@ def open_checkpoint(folder: Path) -> Stored | None:
     """None, on every rank, if any file is missing or damaged."""
     if not (checksums := ranks.from_first(lambda: _read_checksums(folder))):
         return None
+    refresh_folder(folder)  # this node looked for some of its files while they were being written
     own = sorted(checksums)[ranks.own() :: ranks.count()]
     if ranks.anyone(any(_checksum(folder / name) != checksums[name] for name in own))[0]:
         return None

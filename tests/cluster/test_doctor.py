@@ -1,6 +1,8 @@
 """`doctor` on a real Slurm. Its GPUs are played by the stand-ins for the driver's library and for torch."""
 
+import getpass
 import json
+import re
 import shutil
 import subprocess
 
@@ -102,3 +104,26 @@ def test_problems_of_the_login_node_send_no_job(site):
     assert "cuda/12.2-gcc-12.2.0-cexgeyz" in found[None, "modules"]["fix"]
     assert found[None, "run folder"]["level"] == "problem"
     assert "none was sent" in found[None, "job"]["found"]
+
+
+def test_the_report_has_a_real_run_beside_its_plan_and_nothing_of_the_user(cluster, models):
+    cluster.environment |= {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "hf_" + "x" * 34}
+    words = "doctor", "+cluster=carbono", "env=current", "device=cpu", "cpus=1", "train.max_steps=6"
+    cluster(*words, f"job.teacher={models['gpt2']}", f"job.student={models['gpt2']}", "--report", "site.txt")
+    page = (cluster.folder / "site.txt").read_text()
+    for said in (
+        "slurm",
+        "KillWait = 30",
+        "RUNS, on ",
+        "torch 2.",
+        "loss at step 2: ",
+        "tokens/s",
+        "of the host. Plan: ",
+    ):
+        assert said in page
+    assert page.count("\n") < 60
+    assert not re.search(f"{cluster.folder}|hf_x|\\b{getpass.getuser()}\\b", page)
+    assert not list(cluster.folder.glob("runs/.doctor-runs/grafeno"))
+
+    cluster.write("notes.txt", "mine")
+    assert "not a report" in cluster.refuses(*words, "--report", "notes.txt")

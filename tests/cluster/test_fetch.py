@@ -1,6 +1,7 @@
 """Downloads, from a hub on loopback."""
 
 import shutil
+import socket
 
 import pytest
 
@@ -79,3 +80,22 @@ def test_a_job_needs_no_network_keeps_its_revisions_and_writes_no_token(cluster,
     assert not [
         file for file in cluster.folder.glob("runs/**/*") if file.is_file() and TOKEN.encode() in file.read_bytes()
     ]
+
+
+def test_an_adapter_without_a_tokenizer_is_not_asked_for_again(online, hub, tmp_path):
+    (folder := tmp_path / "adapter").mkdir()
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "ana/tiny-model"}')
+    (folder / "adapter_model.safetensors").write_bytes(b"weights")
+    hub.repos["ana/adapter"] = folder
+    pin = online("fetch", "ana/adapter").stdout.strip()
+    hub.requests.clear()
+    assert online("fetch", pin).stdout.strip() == pin
+    assert not hub.requests
+
+
+@pytest.mark.slow
+def test_a_hub_that_never_answers_is_given_up_on(online):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        online.environment["HF_ENDPOINT"] = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        online.environment |= {"HF_HUB_DOWNLOAD_TIMEOUT": "1", "HF_HUB_ETAG_TIMEOUT": "1"}
+        assert "does not download (timed out)" in online("fetch", "ana/tiny-model", expect=2).stderr

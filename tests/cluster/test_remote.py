@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from support import ROOT, Retorta, wait_until
@@ -184,6 +185,7 @@ def test_ssh_config_and_host_keys_are_honoured(laptop):
     laptop("status", *THERE, "cluster.gate=stranger@gate.test")
     assert laptop.hops.logins("gate") == 1
 
+    laptop.hops.drop_connections()
     known.write_text(known.read_text().splitlines()[0] + "\n")
     said = laptop("status", *THERE, expect=2).stderr
     assert "Host key verification failed" in said
@@ -210,3 +212,49 @@ def test_prompts_travel_and_a_data_key_waits_for_a_run_there(laptop, tmp_path):
     gate.touch()
     laptop(*words, "name=b", "data.unlabeled=run:a", "--wait")
     assert '{"text": "olá"}' in laptop("data", "run:b", "--json", *THERE).stdout
+
+
+def test_one_login_serves_the_commands_of_a_stated_time(laptop):
+    def is_logged_in():
+        return psutil.Process(laptop.hops.servers["login"].pid).children()
+
+    for _ in range(2):
+        laptop("status", *THERE)
+    assert (laptop.hops.logins("gate"), laptop.hops.logins("login")) == (1, 1)
+    laptop.hops.drop_connections()
+    wait_until(lambda: not is_logged_in())
+    laptop("status", *THERE, "cluster.keep_login=2s")
+    wait_until(lambda: not is_logged_in())
+    assert laptop.hops.logins("login") == 2
+
+
+def test_the_gates_refusal_is_shown(laptop):
+    (laptop.hops.folder / "known_hosts").write_text("")
+    assert "Host key verification failed" in laptop("status", *THERE, expect=2).stderr
+
+
+@pytest.mark.parametrize("direction", ["-x", "-c"])
+def test_a_cut_transfer_leaves_nothing_and_is_repeated(laptop, tmp_path, direction):
+    reached, tar = tmp_path / "reached", tmp_path / "home/slow/tar"
+    tar.parent.mkdir()
+    waits = f'[ "$1" = {direction} ] && ! [ -e {reached} ] && touch {reached}'
+    tar.write_text(f'#!/bin/sh\n{waits} && {{ cat >/dev/null; exit 1; }}\nexec {shutil.which("tar")} "$@"\n')
+    tar.chmod(0o755)
+    (tmp_path / "home/.profile").write_text(f"PATH={tar.parent}:$PATH\n")
+    words = "doctor", *THERE, "--login-only", "--report", "site.txt"
+    client = laptop.start(*words)
+    wait_until(reached.exists)
+    laptop.hops.drop_connections()
+    assert client.wait()
+    wait_until(lambda: not list(laptop.there.glob(".retorta-remote/draft.*")))
+    assert not [*laptop.folder.glob(".draft*"), *laptop.folder.glob("site.txt"), *laptop.there.glob(".doctor-report")]
+    laptop(*words)
+    assert "grafeno" in (laptop.folder / "site.txt").read_text()
+
+
+def test_an_sbatch_file_travels_with_its_folder(laptop):
+    laptop.write("job.sh", "#SBATCH --array=0-1 --mem=500M\ncat words/$SLURM_ARRAY_TASK_ID.txt\n")
+    for task in (0, 1):
+        laptop.write(f"words/{task}.txt", f"word {task}\n")
+    laptop(*THERE, "job=script", "job.sbatch=job.sh", "name=s", "--wait")
+    assert "word 1" in laptop("logs", "s-1", *THERE).stdout

@@ -32,6 +32,12 @@ class Hops:
                 session.kill()
 
 
+def _name_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name()
+    return ""
+
+
 def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -85,5 +91,8 @@ def two_hops(folder, gate, login, variables, user=None, wrapper=()):
         yield Hops(folder, servers)
     finally:
         for server in servers.values():
+            for session in psutil.Process(server.pid).children(recursive=True):  # a login outlasts its command
+                if "sshd" in _name_of(session):
+                    session.kill()
             server.terminate()
             server.wait()

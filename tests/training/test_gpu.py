@@ -133,3 +133,12 @@ def test_8_bit_weights_keep_no_activations_under_gradient_checkpointing(tmp_path
 
     tiny.make_model("llama").save_pretrained(tmp_path)
     assert 0 < kept_bytes("8bit") <= kept_bytes("none")
+
+
+def test_a_job_with_shards_keeps_to_its_part_of_the_card(retorta, models):
+    shards = "cluster.gpu_flag=shard", "cluster.shards=1", "cluster.shards_per_gpu=4"
+    words = f"job.model={models['llama']}", "device=cuda", "eval.examples=0", "train.samples=0", "refit.mode=never"
+    retorta("job=finetune", *words, *SHORT, *shards, "name=a")
+    step, quarter = retorta.events("a", "step")[-1], torch.cuda.mem_get_info()[1] / 4
+    assert quarter - 2**30 <= step["gpu_limit_bytes"] < quarter
+    assert step["gpu_peak_bytes"] < step["gpu_limit_bytes"]

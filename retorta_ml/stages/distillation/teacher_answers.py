@@ -6,7 +6,7 @@ import shutil
 from collections import Counter
 from pathlib import Path
 
-from launcher.api import Job, JobError, whole_folder
+from launcher.api import Job, JobError, refresh_folder, whole_folder
 from retorta_ml.data.reading import Reader, describe_skipped
 from retorta_ml.data.splits import Splits
 from retorta_ml.data.taught import ANSWERS_FILE, with_taught
@@ -36,7 +36,7 @@ def add_teacher_answers(job: Job, teacher: PreparedTeacher, splits: Splits) -> S
         counts = _answer_or_fetch(job, teacher, splits, reader, file)
         job.remember("teacher_answers", counts)
     ranks.wait_for_all()
-    list(job.path.iterdir())  # so that NFS forgets that the file was missing
+    refresh_folder(job.path)
     taught, held_out = with_taught(splits, file, job.config, classifies=bool(teacher.model.labels))
     _report(job, counts, taught, held_out)
     return taught

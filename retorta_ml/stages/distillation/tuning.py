@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from launcher.api import Config, Job, JobError, Refit, Train, whole_folder
+from launcher.api import Config, Job, JobError, Refit, Train, refresh_folder, whole_folder
 from retorta_ml.data.limits import SAMPLE_ROWS
 from retorta_ml.data.splits import Splits
 from retorta_ml.distributed import ranks
@@ -53,7 +53,7 @@ def tuned_teacher(
         ranks.from_first(lambda: share_folder(own, cached))
         job.event("teacher_tuned", f"{name}, and kept in {own}", method=name, cached=False)
     remove_checkpoints(job, _NAME)
-    list(job.path.iterdir())  # so that NFS forgets that the folder was missing
+    refresh_folder(job.path)
     return locate(str(own), "the tuned teacher")
 
 

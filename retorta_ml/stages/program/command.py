@@ -15,6 +15,7 @@ from typing import Any
 from launcher.api import Config, MissingInput, Preflight, RequestError, suggest
 from retorta_ml.data.digests import sampled_digest
 from retorta_ml.stages.program.folder import Folder, split_option, survey
+from retorta_ml.stages.program.sbatch import FROZEN_SCRIPT, check_script, point_to_sbatch_key
 
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(seed|run_dir|(?:job|data|train)\.\w+)\}")
 _IS_CODE = re.compile(r"""[\s'"();]""")  # as after `python -c`, where braces are the program's own
@@ -27,13 +28,18 @@ def check_program(
 ) -> None:
     """Check `job.command`, and have the code around it frozen. It must name each `job.` key beyond `own_keys`."""
     config, command, runs_dir = preflight.config, preflight.settings.command, Path(preflight.config.runs_dir)
+    preflight.starts_own_ranks = bool(script := config.job.get("sbatch"))
+    preflight.packages += ["chardet"] * bool(script)  # the job reads it again
     _check_keys(config, own_keys)
     pin_data_files(preflight)
     if preflight.is_frozen:
         return
-    _check_command(config)
-    folder = preflight.once(survey, Path.cwd(), command, include, exclude, runs_dir, max_code_bytes)
-    preflight.copies, preflight.links = folder.copies, folder.links
+    if not script:
+        _check_command(config)
+        point_to_sbatch_key(preflight)
+    words = check_script(preflight) if script else command
+    folder = preflight.once(survey, Path.cwd(), words, include, exclude, runs_dir, max_code_bytes)
+    preflight.copies, preflight.links = folder.copies | ({FROZEN_SCRIPT: Path(script)} if script else {}), folder.links
     config.job["command"] = _with_frozen_paths(command, folder, runs_dir)
     preflight.notes.append(
         f"The program starts in its run's work/, with copies of {len(folder.copies)} file(s) of code "
@@ -57,7 +63,7 @@ def fill_in(command: list[str], config: Config, run_dir: Path) -> list[str]:
 
 def _check_keys(config: Config, declared: Collection[str]) -> None:
     """A key that the command does not name would change nothing, and is most likely mistyped."""
-    if not (command := config.job["command"]):
+    if not (command := config.job["command"]) and not config.job.get("sbatch"):
         raise RequestError("job=script needs a command: add it after --, as in `job=script -- python train.py`.")
     values = _values(config)
     named = {key for word in command if not _IS_CODE.search(word) for key in _PLACEHOLDER.findall(word)}

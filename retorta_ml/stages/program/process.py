@@ -18,12 +18,13 @@ from typing import NoReturn
 
 import psutil
 
-from launcher.api import Job, JobError, Stopped
+from launcher.api import Job, JobError, Stopped, refresh_folder
 from retorta_ml.stages.program.command import fill_in, search_path
 from retorta_ml.stages.program.mirror import Mirror
+from retorta_ml.stages.program.sbatch import BatchScript, named_paths
 
 _POLL_S = 0.2
-_LOOK_FOR_SAVES_S = 5.0
+_FIRST_GAP_S, _LONGEST_GAP_S = 2.0, 120.0
 _PR_SET_CHILD_SUBREAPER = 36
 # A program writes these even when it gets nowhere.
 _LOGS = re.compile(r".*\.(log|out|err|csv|tsv|jsonl)|.*tfevents.*|core(\.\d+)?|logs?(\.txt)?|wandb|mlruns|__pycache__")
@@ -32,10 +33,12 @@ _RESERVED_EXIT = 74  # the supervisor takes it for a full disk
 
 def run_program(job: Job, command: list[str], stop_signal: str = "TERM") -> None:
     """In the run's `work/`, with each `{key}` filled in. The job ends as the program does."""
-    command = fill_in(command, job.config, job.path)
+    source = Path(json.loads((job.path / "run.json").read_bytes())["source"])
     (work := job.path / "work").mkdir(exist_ok=True)
-    with _own_copies(job, work, command):
-        status = _run(job, work, command, stop_signal)
+    script = BatchScript(job, work, source) if job.config.job.get("sbatch") else None
+    command = script.prepare() if script else fill_in(command, job.config, job.path)
+    with _own_copies(job, source, work, named_paths(script.text) if script else command):
+        status = _run(job, work, command, stop_signal, script)
     if status is None:
         raise Stopped
     if status:
@@ -43,9 +46,8 @@ def run_program(job: Job, command: list[str], stop_signal: str = "TERM") -> None
 
 
 @contextlib.contextmanager
-def _own_copies(job: Job, work: Path, command: list[str]) -> Iterator[None]:
+def _own_copies(job: Job, source: Path, work: Path, command: list[str]) -> Iterator[None]:
     """Rank 0 makes them while the others wait, and the last rank to leave takes them back."""
-    source = Path(json.loads((job.path / "run.json").read_bytes())["source"])
     meeting = job.path / "state" / f"ranks-{job.attempt}"
     if job.rank == 0:
         Mirror(source, work, **job.recall("mirror") or {}).take_back()  # an attempt that was killed could not
@@ -54,8 +56,9 @@ def _own_copies(job: Job, work: Path, command: list[str]) -> Iterator[None]:
         job.remember("mirror", {key: value for key, value in vars(mirror).items() if isinstance(value, dict)})
         mirror.lend()
         (meeting / "lent").touch()
-    while "lent" not in (path.name for path in meeting.iterdir()):  # listing it makes NFS look again
+    while not any(meeting.glob("lent*")):  # a listing is never out of date on NFS
         time.sleep(_POLL_S)
+    refresh_folder(work)
     try:
         yield
     finally:
@@ -71,7 +74,7 @@ def _own_copies(job: Job, work: Path, command: list[str]) -> Iterator[None]:
             mirror.take_back()
 
 
-def _run(job: Job, work: Path, command: list[str], stop_signal: str) -> int | None:
+def _run(job: Job, work: Path, command: list[str], stop_signal: str, script: BatchScript | None) -> int | None:
     """Its exit status. None if it was asked to stop, since a program that has saved commonly exits with 0."""
     job.event("command", shlex.join(command), command=command)
     saves = _Saves(job, [job.checkpoints_dir, work])
@@ -81,7 +84,9 @@ def _run(job: Job, work: Path, command: list[str], stop_signal: str) -> int | No
     is_on_slurm = job.config.cluster.scheduler == "slurm" and not job.config.debug
     guard = _start_guard() if is_on_slurm else None  # locally, the supervisor ends the worker's process group
     try:
-        program = subprocess.Popen(command, cwd=work, env=_environment(job, work), process_group=guard)
+        folder, variables = (script.folder, script.environment()) if script else (work, _environment_of_rank(job))
+        variables |= _own_variables(job) | {"PWD": str(folder)}
+        program = subprocess.Popen(command, cwd=folder, env=variables, process_group=guard)
     except OSError as error:
         raise JobError(f"Cannot start {command[0]} ({error.strerror}): is it in the job's environment?") from None
 
@@ -89,27 +94,32 @@ def _run(job: Job, work: Path, command: list[str], stop_signal: str) -> int | No
         with contextlib.suppress(subprocess.TimeoutExpired):
             program.wait(_POLL_S)
         saves.note_if_due()
+        if script:  # the work of its steps cannot be seen from here, so it is never taken for hung
+            job.alive()
     if was_stopped := job.stop_requested:
-        _stop_all(job, signal.Signals[f"SIG{stop_signal}"], guard)
+        number = signal.Signals[f"SIG{stop_signal}"]
+        if processes := _descendants(guard):
+            job.log("stop", f"sending {number.name} to the program")
+        script.signal(number, program.pid, processes) if script else _signal_all(number, processes)
+        _await_end(guard, program if script and script.ends_with_its_shell else None)
     saves.note()
     return None if was_stopped else program.returncode
 
 
-def _environment(job: Job, work: Path) -> dict[str, str]:
+def _own_variables(job: Job) -> dict[str, str]:
     own = {
         "RETORTA_RUN_DIR": job.path,
         "RETORTA_CHECKPOINTS": job.checkpoints_dir,
         "RETORTA_DEVICE": job.device,
         "RETORTA_SEED": job.config.seed,
         "RETORTA_CPUS": job.cpus,
-        "RANK": job.rank,
-        "LOCAL_RANK": job.local_rank,
-        "WORLD_SIZE": job.world_size,
-        "PATH": search_path(),
-        "PWD": work,
     }
-    defaults = {"OMP_NUM_THREADS": str(job.cpus)}
-    return defaults | dict(os.environ) | {name: str(value) for name, value in own.items()}
+    return {name: str(value) for name, value in own.items()}
+
+
+def _environment_of_rank(job: Job) -> dict[str, str]:
+    own = {"RANK": job.rank, "LOCAL_RANK": job.local_rank, "WORLD_SIZE": job.world_size, "PATH": search_path()}
+    return {"OMP_NUM_THREADS": str(job.cpus)} | dict(os.environ) | {name: str(value) for name, value in own.items()}
 
 
 def _adopt_orphans() -> None:
@@ -130,14 +140,16 @@ def _start_guard() -> int:
     )
 
 
-def _stop_all(job: Job, number: signal.Signals, guard: int | None) -> None:
-    """Every process gets the signal, as under Slurm. How long they may take is for the supervisor to say."""
-    if processes := _descendants(guard):
-        job.log("stop", f"sending {number.name} to the program")
+def _signal_all(number: signal.Signals, processes: list[psutil.Process]) -> None:
+    """Every process gets the signal, as under Slurm."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
-    while _descendants(guard):
+
+
+def _await_end(guard: int | None, shell: "subprocess.Popen[bytes] | None") -> None:
+    """Of every process, or only of the `shell`. How long they may take is for the supervisor to say."""
+    while shell.poll() is None if shell else _descendants(guard):
         time.sleep(_POLL_S / 4)
 
 
@@ -167,7 +179,7 @@ class _Saves:
 
     def __init__(self, job: Job, folders: list[Path]) -> None:
         self._job, self._folders = job, folders if job.settings.resumable and job.rank == 0 else []
-        self._newest, self._due = self._newest_file(), time.monotonic()
+        self._newest, self._due, self._gap_s = self._newest_file(), time.monotonic(), _FIRST_GAP_S
 
     def note_if_due(self) -> None:
         if time.monotonic() >= self._due:
@@ -178,7 +190,8 @@ class _Saves:
         if self._newest_file() > self._newest:
             self._job.event("checkpoint")
             self._folders = []
-        self._due = time.monotonic() + _LOOK_FOR_SAVES_S
+        self._gap_s = min(2 * self._gap_s, _LONGEST_GAP_S)  # each look walks over all of its files
+        self._due = time.monotonic() + self._gap_s
 
     def _newest_file(self) -> int:
         newest = 0
