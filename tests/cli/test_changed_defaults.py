@@ -8,6 +8,7 @@ import pytest
 from launcher.commands import launch
 from launcher.errors import RequestError
 from launcher.requests.sweep import check_sweep
+from launcher.submission.freeze import Freezer
 from launcher.submission.resuming import Resumer
 from launcher.submission.starting import _Changes
 from launcher.submission.undo import Undo
@@ -47,7 +48,7 @@ def release(tmp_path, monkeypatch):
 
     def write_only(starts):
         for one in starts:
-            _Changes({one.run: Undo(one.run)} if one.run.exists() else {}).write(one)
+            _Changes({one.run: Undo(one.run.path)} if one.run.exists() else {}).write(one)
         return {}
 
     monkeypatch.setattr(launch, "start", write_only)
