@@ -13,6 +13,7 @@ from retorta_ml.evaluation.own_metric import Better
 
 _ONE_SIDED_Z, _TWO_SIDED_Z = 1.645, 1.96
 _MOST_FAULTY = 0.5
+_MOST_GAPS = 5  # a student that lies further from the baseline has no gap worth dividing by
 _LOSSES: dict[str, Better] = {"bits_per_byte": "lower", "loss": "lower"}  # the first compares across tokenizers
 _LABELS = LABELS | {"bits_per_byte": "Bits per byte", "loss": "Loss"}
 
@@ -71,7 +72,7 @@ def give_verdict(
     if not baseline:
         return _without_baseline(student, teacher, name, way, objection)
     gain, gap = _gain(student, baseline, name, way), _gain(teacher, baseline, name, way)
-    closed = gain / gap if gap > 0 else None
+    closed = gain / gap if gap > abs(gain) / _MOST_GAPS else None
     said = f"the student has {_against(student, baseline, name)} when trained alone"
     if gain <= 0:
         return Verdict(f"The teacher did not help: {said}.", False, name, closed)

@@ -33,8 +33,7 @@ class DistillationLoss:
         """Over the teacher's vocabulary: to predict a grown token is to predict its first part next."""
         if self.first_parts is None:
             return _log_probs(logits[:, : self.shared], temperature)
-        probs = _log_probs(logits[:, : self.shared + len(self.first_parts)], temperature).exp()
-        return _log(probs[:, : self.shared].index_add(1, self.first_parts, probs[:, self.shared :]))
+        return self._by_first_part(logits, self.first_parts, temperature)[1]
 
     def teacher_log_probs(self, logits: Tensor, temperature: float) -> Tensor:
         return _log_probs(logits[:, : self.shared], temperature)
@@ -43,12 +42,31 @@ class DistillationLoss:
         """`is_compared` is for `FoldedLoss`: here every position is."""
         if self.name == "mse":
             imitation = (logits[:, : self.shared] - teacher_logits[:, : self.shared]).square().mean(-1)
-        else:
+        elif self.first_parts is None:
             imitation = self._divergence(self.student_log_probs(logits, self.temperature), teacher_logits)
+        else:
+            imitation = self._grown_imitation(logits, teacher_logits, targets, self.first_parts)
         if self.alpha == 1:
             return imitation.sum()
         labels = self.of_labels(logits, targets).sum() + (imitation * (targets == IGNORED)).sum()
         return self.alpha * imitation.sum() + (1 - self.alpha) * labels
+
+    def _grown_imitation(self, logits: Tensor, teacher_logits: Tensor, targets: Tensor, first_parts: Tensor) -> Tensor:
+        """The teacher cannot choose among the tokens that begin alike, so the label does, whatever `alpha` is.
+
+        Otherwise the student would write a word's first part, and go on as if it had written all of it.
+        """
+        of_tokens, of_firsts = self._by_first_part(logits, first_parts, self.temperature)
+        labels = targets.clamp_min(0)[:, None]
+        firsts = torch.where(labels < self.shared, labels, first_parts[(labels - self.shared).clamp_min(0)])
+        among_alike = (of_firsts.gather(1, firsts) - of_tokens.gather(1, labels))[:, 0] * (targets != IGNORED)
+        return self._divergence(of_firsts, teacher_logits) + self.temperature**2 * among_alike
+
+    def _by_first_part(self, logits: Tensor, first_parts: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """The log-probabilities of the student's tokens, and of the teacher's that they begin with."""
+        of_tokens = _log_probs(logits[:, : self.shared + len(first_parts)], temperature)
+        probs = of_tokens.exp()
+        return of_tokens, _log(probs[:, : self.shared].index_add(1, first_parts, probs[:, self.shared :]))
 
     def _divergence(self, student: Tensor, teacher_logits: Tensor) -> Tensor:
         teacher = self.teacher_log_probs(teacher_logits, self.temperature)

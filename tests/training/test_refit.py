@@ -104,6 +104,17 @@ def test_a_grown_tokens_probability_counts_for_its_first_part():
     torch.testing.assert_close(folded.exp(), torch.tensor([[0.5, 0.2, 0.3]]))
 
 
+@pytest.mark.parametrize("temperature", [1, 2])
+def test_the_label_chooses_among_grown_tokens_that_begin_alike(temperature):
+    """Tokens 3 and 4 begin with 0. The last row has no label."""
+    student, teacher = np.array([0.1, 0.2, 0.3, 0.15, 0.25]), np.array([0.7, 0.2, 0.1])
+    logits = [torch.tensor(temperature * np.log(own)).expand(4, -1) for own in (student, teacher)]
+    loss = DistillationLoss("kl", temperature, 1, 3, torch.tensor([0, 0]))
+    found = loss.mixed(*logits, torch.tensor([4, 0, 1, IGNORED]), None)
+    expected = 4 * (teacher * np.log(teacher / [0.5, 0.2, 0.3])).sum() - np.log([0.25 / 0.5, 0.1 / 0.5, 1]).sum()
+    assert float(found) == pytest.approx(temperature**2 * expected, rel=1e-12)
+
+
 @pytest.mark.parametrize(
     ("words", "said"),
     [((*DISTILL, "job.loss=mse"), "mse"), (("job=distill", "job.teacher={t5-teacher}", "job.student={t5}"), "align")],

@@ -66,6 +66,14 @@ def warnings(run):
     return " ".join(event["message"] for event in events_of(run, "warning"))
 
 
+def test_a_student_that_is_refitted_learns_its_new_tokens_from_the_teachers_answers(train, expert, data):
+    words = "train.max_steps=150", "train.lr=5e-3", "refit.mode=always", "job.tune_teacher=never", "job.alpha=1"
+    run = train(*AUTO, expert, *data.values(), *words)
+    assert events_of(run, "refit_done")
+    # A student that writes only the first parts of its words scores under 0.1.
+    assert json.loads((run / "metrics.json").read_text())["test_token_f1"] > 0.4
+
+
 @pytest.mark.parametrize("student", ["gpt2", "foreign"])
 def test_a_good_teacher_teaches_what_the_labels_lack_and_the_run_proves_it(train, expert, data, student):
     words = (
