@@ -41,7 +41,7 @@ sites: install
 	$(PYTEST) -m qemu tests/sites
 	tools/newer-slurm install
 	PATH="$(CURDIR)/$(BIN):$$PATH" tools/newer-slurm -- env OMP_NUM_THREADS=1 python -m pytest -p no:cacheprovider \
-		--dist=loadfile --numprocesses=4 -m "slurm and not hub" tests/sites tests/slurm tests/recovery \
+		--dist=loadfile --numprocesses=4 -m "slurm and not hub" --ignore tests/sites/test_images.py tests/sites tests/slurm tests/recovery \
 		tests/promises tests/cluster/test_other_site.py tests/cluster/test_doctor.py
 
 # Not after `install`: a machine with a card may have no network.

@@ -68,6 +68,7 @@ def _measure(folder: Path) -> None:
         next(line for line in process.stdout if " step " in line)
         _show("A minute of training", mount, lambda: time.sleep(60))
         process.terminate()
+        process.communicate()
 
 
 def _birth(run: Path) -> str:

@@ -7,11 +7,14 @@ import json
 import os
 import re
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
@@ -48,6 +51,48 @@ def missing(reason):
     if os.environ.get("RETORTA_REQUIRE_ALL") == "1":
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def conda_programs(package, version="*"):
+    """The folder with the programs of a package from conda-forge, which is installed once for all test runs."""
+    prefix = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "retorta-tests", package)
+    if not list(prefix.glob(f"conda-meta/{package}-*.json")):
+        if not shutil.which("micromamba"):
+            missing(f"{package} is not installed, nor micromamba, with which the tests would get it")
+        create = "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge", f"{package}={version}"
+        subprocess.run(["micromamba", *create], check=True)
+    return prefix / "bin"
+
+
+@contextlib.contextmanager
+def serving(*command, **options):
+    """Start a server, which takes `--host` and `--port`, on loopback. Yield a function that asks it."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+
+    def ask(path, **body):
+        request = urllib.request.Request(ask.url + path, json.dumps(body).encode() if body else None)
+        request.add_header("Content-Type", "application/json")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300) as response:
+            return json.load(response) if body else response.status
+
+    def is_up():
+        assert server.poll() is None, Path(log.name).read_text()
+        with contextlib.suppress(OSError):
+            return ask("/health")
+
+    ask.url, words = f"http://127.0.0.1:{port}", [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(words, stdout=log, stderr=log, start_new_session=True, **options) as server,
+    ):
+        try:
+            wait_until(is_up, 300)
+            yield ask
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
 
 
 @contextlib.contextmanager

@@ -155,9 +155,9 @@ def read_settings(file: str, given: Mapping[str, Any], *, on_slurm: bool) -> dic
         raise directives.refusal(option, _REFUSED[option])
     for why in dict.fromkeys(_NOT_USED.values()):
         if unused := [f"--{option}" for option in options if _NOT_USED.get(option) == why]:
-            notes.append(f"Not used, of {file}: {', '.join(unused)}; {why}.")
+            notes.append(f"Ignored in {file}: {', '.join(unused)}; {why}.")
     if options.get("dependency") == "singleton":
-        notes.append(f"Not used, of {file}: --dependency; a run is never started twice at once.")
+        notes.append(f"Ignored in {file}: --dependency; a run is never started twice at once.")
     elif "dependency" in options and "after" not in given:
         raise directives.refusal("dependency", "a run waits only for other runs: name them with after=NAME")
 
@@ -266,7 +266,7 @@ def _restarts(directives: Directives, text: str, batch: dict[str, str]) -> dict[
     if "no-requeue" not in options and (options.keys() & {"requeue", "signal"} or requeues_itself):
         settings["job.resumable"] = True
     elif "signal" in options:
-        directives.notes.append(f"Not used, of {directives.file}: --signal; only a job.resumable=true run is warned.")
+        directives.notes.append(f"Ignored in {directives.file}: --signal; only a job.resumable=true run is warned.")
     return settings
 
 

@@ -2,22 +2,26 @@
 
 import contextlib
 import os
+import re
 import shutil
 import socket
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from launcher import files
 from launcher.credentials import hide_secrets
 from launcher.node.allocation import node_name
 from launcher.runs.folder import Attempt, RunFolder
-from launcher.runs.state import LOST, has_heartbeat, is_alive
+from launcher.runs.state import LOST, PREEMPTED, has_heartbeat, is_alive, notice_in
 from launcher.runtime.log import log
 from launcher.runtime.ranks import Report, read_reports
 from launcher.runtime.recovery import Decision
 from launcher.slurm.tools import query_queue
 
 _RESERVE_BYTES = 256 * 1024
+_LOG_TAIL_BYTES = 64 * 1024
+_ATTEMPT_LINE = re.compile(r"  attempt +\d+ of ")
 
 
 def claim(run: RunFolder, job_id: str | None, previous: Attempt | None = None) -> Attempt | None:
@@ -60,6 +64,10 @@ def _still_owns(run: RunFolder, attempt: Attempt, own_job_id: str | None) -> boo
 def _close_lost(run: RunFolder, attempt: Attempt) -> None:
     attempt.ended = run.attempt_file(attempt).stat().st_mtime  # its last heartbeat
     attempt.outcome, attempt.fault, attempt.cause = "interrupted", "killed", LOST
+    # Slurm may have killed it before it could record a preemption, which must not count as a failure.
+    own_log = _ATTEMPT_LINE.split(files.read_tail(run.log_file, _LOG_TAIL_BYTES))[-1]
+    if notice_in(own_log) == PREEMPTED:
+        attempt.fault, attempt.cause = PREEMPTED.fault, PREEMPTED.cause
     measure_progress(run, attempt)
     _write_end(run, attempt)
 

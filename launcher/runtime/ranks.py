@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
 
-from launcher import files
+from launcher import files, shared_disk
 from launcher.runs.folder import Fault, RunFolder
 from launcher.runs.records import as_record
 
@@ -60,5 +60,6 @@ def stack_file(run: RunFolder, attempt: int, rank: int) -> Path:
 
 def read_reports(run: RunFolder, attempt: int) -> list[Report]:
     """Of the ranks that have started, in order."""
+    shared_disk.refresh_folder(run.ranks_dir(attempt))  # a glob first asks whether its folder exists
     found = (as_record(Report, files.read_object(path)) for path in run.ranks_dir(attempt).glob("rank-*.json"))
     return sorted(filter(None, found), key=lambda report: report.rank)

@@ -107,7 +107,7 @@ def test_a_sweep_finds_itself_and_its_points(release, name):
     before = check_sweep(words, [], may_download=False)
     for run, point in before.points.items():
         Freezer().create(point.request, run)
-    before.sweep.add(before.values)
+    before.sweep.add(before.values, None)
     release("new")
     now = check_sweep(words, [], may_download=False)
     assert (now.sweep.path, now.values) == (before.sweep.path, before.values)

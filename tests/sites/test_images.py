@@ -12,25 +12,19 @@ from pathlib import Path
 
 import pytest
 
-from support import ON_CARBONO, missing, wait_until
+from support import ON_CARBONO, conda_programs, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "retorta-tests"
 PACKAGES = ("yaml", "psutil", "pynvml")
 
 
 @pytest.fixture(scope="module")
 def apptainer():
     """The variables with which it runs."""
-    folder = CACHE / "apptainer/bin"
-    if not shutil.which("apptainer") and not (folder / "apptainer").exists():
-        if not shutil.which("micromamba"):
-            missing("Apptainer is not installed, nor micromamba, with which the tests would get it")
-        create = "create", "-qy", "-p", folder.parent, "--override-channels", "-c", "conda-forge", "apptainer"
-        subprocess.run(["micromamba", *create], check=True)
+    folder = "" if shutil.which("apptainer") else f":{conda_programs('apptainer')}"
     # Root, in a container, may lack capabilities that Apptainer would pass on.
-    return {"PATH": f"{os.environ['PATH']}:{folder}", "APPTAINER_NO_PRIVS": "1"}
+    return {"PATH": f"{os.environ['PATH']}{folder}", "APPTAINER_NO_PRIVS": "1"}
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,10 @@
 """A user's own sbatch script, run unchanged on a real Slurm."""
 
 import json
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 from support import wait_until
@@ -51,7 +53,7 @@ def test_the_body_runs_once_and_sees_what_it_sees_under_sbatch(cluster):
     name = json.loads(result.stdout)["name"]
     cluster.write("word.sh", "edited")
     assert name.startswith("treino-")
-    assert "Not used, of job.slurm: --output" in result.stderr
+    assert "Ignored in job.slurm: --output" in result.stderr
     assert cluster.wait(name)["state"] == "completed"
     assert (cluster.folder / "runs" / name / "work/seen.txt").read_text() == plain
     assert "3 metano2 cuda frozen" in plain
@@ -96,6 +98,24 @@ def test_it_is_warned_in_its_own_way_saves_and_goes_on(cluster, directives, line
     assert "resumed" in log_of(cluster, "a")
 
 
+@pytest.mark.parametrize("is_killed", [False, True], ids=["in time", "killed before it could record that"])
+def test_a_preemption_is_survived_and_named(cluster, is_killed):
+    cluster.write("train.py", SAVES_WHEN_TOLD)
+    write_script(cluster, "-p grafeno --requeue", "srun python train.py SIGTERM")
+    cluster(*HERE, "name=a")
+    wait_until(lambda: cluster.events("a", "command") and "training" in log_of(cluster, "a"))
+    with subprocess.Popen(["srun", "-p", "urgente", "-w", "grafeno1", "-c16", "true"], env=cluster.environment):
+        if is_killed:
+            wait_until(lambda: "DUE TO PREEMPTION" in log_of(cluster, "a"))
+            (cluster.folder / "runs/a/work/saved.txt").touch()
+            for process in psutil.process_iter(["cmdline"]):
+                if "launcher.runtime.supervisor" in (words := process.info["cmdline"]) and str(cluster.folder) in str(
+                    words
+                ):
+                    process.kill()
+    assert [attempt["cause"] for attempt in cluster.wait("a")["attempts"]] == ["The job was preempted.", None]
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_gpus_are_checked_before_the_body_begins(cluster, nodes):
     write_script(cluster, f"-p metano -N {nodes} --gres=gpu:1 --mem=4G", "touch begun")
@@ -109,6 +129,8 @@ def test_what_can_be_known_is_told_before_the_queue(cluster):
     assert "cpus=64 is more than" in cluster.refuses(*HERE)
     write_script(cluster, "", "if true; then")
     assert "job.slurm, line 4: syntax error" in cluster.refuses(*HERE)
+    write_script(cluster, "-c 1", "")
+    assert "has no command to run" in cluster.refuses(*HERE)
     write_script(cluster, "", "cd ~/project")
     assert "is not frozen" in cluster(*HERE, "--dry-run").stdout
     assert "job.sbatch=job.slurm" in cluster(*HERE[:3], "device=cpu", "--dry-run", "--", "bash", "job.slurm").stdout

@@ -50,7 +50,13 @@ def _own_copies(job: Job, source: Path, work: Path, command: list[str]) -> Itera
     """Rank 0 makes them while the others wait, and the last rank to leave takes them back."""
     meeting = job.path / "state" / f"ranks-{job.attempt}"
     if job.rank == 0:
-        Mirror(source, work, **job.recall("mirror") or {}).take_back()  # an attempt that was killed could not
+        earlier = Mirror(source, work, **job.recall("mirror") or {})
+        with contextlib.suppress(
+            OSError, ValueError, TypeError
+        ):  # what was lent as data may have been refrozen as code
+            for name in json.loads((job.path / "state/work.json").read_bytes()):
+                earlier.copies.pop(name, None)
+        earlier.take_back()  # an attempt that was killed could not
         inputs = [Path(path) for path in vars(job.config.data).values() if isinstance(path, str)]
         (mirror := Mirror(source, work)).plan(command, job.config.job.get("exclude") or [], inputs)
         job.remember("mirror", {key: value for key, value in vars(mirror).items() if isinstance(value, dict)})

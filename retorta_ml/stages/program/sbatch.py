@@ -28,6 +28,8 @@ def check_script(preflight: Preflight) -> list[str]:
         other = "the command after --" if config.job["command"] else "env.image"
         raise RequestError(f"job.sbatch runs the script as sbatch would, so drop {other}, and write it in the script.")
     text, batch = read_script(path), config.job["batch"]
+    if not any(line.strip() and not line.lstrip().startswith("#") for line in text.splitlines()):
+        raise RequestError(f"{path.name} has no command to run: check that it was saved and copied whole.")
     if Path(_interpreter(text)[-1]).name in ("bash", "sh", "-l", "--login", "-e"):
         said = subprocess.run(["bash", "-O", "extglob", "-n"], input=text.encode(), capture_output=True)
         if said.returncode:
