@@ -10,6 +10,7 @@ dependencies:
       - torch==2.13.*
       - bitsandbytes>=0.50,<0.51
       - chardet>=7.8,<8
+      - gguf>=0.19
       - huggingface_hub>=2.8,<3
       - hydra-core>=1.3.8,<1.4
       - ijson>=3.4

@@ -3,4 +3,4 @@
 `launcher.api` is public. Every other module may change between releases.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -6,7 +6,7 @@ from launcher.errors import RequestError
 
 # With any encoding to choose from, chardet mistakes many short files. Without ASCII, it calls ASCII Windows-1252.
 _CANDIDATES = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "mac-roman")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def detect_encoding(content: bytes) -> str:

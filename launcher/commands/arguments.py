@@ -17,7 +17,11 @@ def add_run_arguments(parser: argparse.ArgumentParser, help: str) -> None:
 
 
 def add_ranking_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--by", metavar="FIGURE", help="rank by this figure; FIGURE:max or :min says which way")
+    parser.add_argument(
+        "--by",
+        metavar="FIGURE",
+        help="rank by this metric, such as valid_loss; add :max or :min to say which is better",
+    )
 
 
 def split_words(words: list[str]) -> tuple[Path, list[str]]:

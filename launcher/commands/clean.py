@@ -22,8 +22,12 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "runs or sweeps, by default all of them and the caches")
-    parser.add_argument("--yes", action="store_true", help="remove what is otherwise only shown")
-    parser.add_argument("--stopped", action="store_true", help="include failed and cancelled runs, which start anew")
+    parser.add_argument("--yes", action="store_true", help="really delete; without this, it only lists what would go")
+    parser.add_argument(
+        "--stopped",
+        action="store_true",
+        help="also delete the checkpoints of stopped runs, which must then start from the beginning",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each folder")
 
 

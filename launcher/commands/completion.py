@@ -52,7 +52,10 @@ _retorta() {
 }
 compdef _retorta retorta
 """
-_WITH_RUNS = ("status", "logs", "cancel", "resume", "show", "compare", "report", "chat", "export", "clean", "rm")
+_WITH_RUNS = (
+    *("status", "logs", "cancel", "resume", "clean", "rm"),
+    *("show", "compare", "report", "chat", "export", "sync"),
+)
 _WITH_KEYS = (None, "plan", "data", "script", "fetch", "env", "doctor", "resume", "export")
 
 

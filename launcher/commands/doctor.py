@@ -38,7 +38,9 @@ EXAMPLES = """\
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="as for a submission")
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="the settings that you would give to start a run"
+    )
     parser.add_argument("--login-only", action="store_true", help="send no jobs")
     parser.add_argument(
         "--wait-for", metavar="TIME", help="how long to wait for jobs; by default 5m, or 20m for --report"

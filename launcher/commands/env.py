@@ -17,7 +17,7 @@ from launcher.results.tables import format_table
 from launcher.slurm.script import render_activation, shell_word
 
 EXAMPLES = """\
-  retorta env +cluster=carbono                   create the cluster's default environment, or follow its file
+  retorta env +cluster=carbono                   create the cluster's default environment, or update it from envs/
   retorta env create torch-cuda13 +cluster=mine
   retorta env update basetorch --in-place        install into a basetorch of your own
   retorta env list +cluster=carbono

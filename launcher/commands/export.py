@@ -19,6 +19,8 @@ EXAMPLES = """\
   retorta export students --to best             the best run of a sweep
   retorta export students +cluster=carbono      as a job
   retorta export teacher job.precision=bf16     at half the size
+  retorta export student --format gguf          to exports/student.gguf, for llama.cpp and Ollama
+  retorta export student --to s.gguf job.quantize=q8_0
 """
 _LONGEST_NAME = 40
 
@@ -27,7 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "runs", nargs="*", metavar="NAME | key=value", help="a run, or several or a sweep to take the best of"
     )
-    parser.add_argument("--to", metavar="FOLDER", help="a new or empty folder, by default exports/NAME")
+    parser.add_argument(
+        "--to", metavar="PATH", help="a new or empty folder, or a new .gguf file; by default in exports/"
+    )
+    parser.add_argument("--format", choices=["hf", "gguf"], help="a Hugging Face folder (the default), or a GGUF file")
     add_ranking_argument(parser)
     parser.add_argument("--wait", action="store_true", help="follow a submitted export and exit with its result")
     parser.add_argument("--json", action="store_true", help="print the job's status as JSON, and the rest to stderr")
@@ -44,11 +49,26 @@ def main(args: argparse.Namespace) -> int:
             raise RequestError(f"{source.name} has no result, as it is {source.status.state}: resume it first.")
         if source.status.state == "completed" and not source.run.model_dir.is_dir():
             raise RequestError(f"{source.name} saved no model/, so there is nothing to export: name another run.")
-        target = Path(args.to or Path("exports", source.name)).expanduser().absolute()
+        is_gguf = wants_gguf(args)
+        target = place_of(args, source.name + ".gguf" * is_gguf)
         request = ["job=export", f"job.model=run:{source.run.path}", f"job.to={target}", f"runs_dir={runs_dir}"]
-        request.append(f"name=export-{source.name[:_LONGEST_NAME]}")
+        request += [f"name=export-{source.name[:_LONGEST_NAME]}", *["job.format=gguf"] * is_gguf]
         run = launch([*request, *_inherited(source, settings), *settings])
     return conclude_run(run, wait=args.wait, as_json=args.json)
+
+
+def wants_gguf(args: argparse.Namespace) -> bool:
+    keyed = {word.partition("=")[2] for word in args.runs if re.match(r"\+*job\.format=", word)}
+    if len(asked := keyed | set(filter(None, [args.format]))) > 1:
+        raise RequestError("--format and job.format say different things: drop one of them.")
+    places = [str(args.to), *(word for word in args.runs if re.match(r"\+*job\.to=", word))]
+    return "gguf" in asked if asked else any(place.endswith(".gguf") for place in places)
+
+
+def place_of(args: argparse.Namespace, name: str) -> Path:
+    """A file goes into the folder that `--to` names, if it names one."""
+    target = Path(args.to or Path("exports", name)).expanduser().absolute()
+    return target / name if args.to and wants_gguf(args) and (target.is_dir() or args.to.endswith("/")) else target
 
 
 def _best_of(histories: list[History], by: str | None) -> History:
@@ -79,5 +99,5 @@ def _inherited(source: History, settings: list[str]) -> list[str]:
         keys += ["cluster.account", "cluster.qos"]
         if not any(re.match(r"\+*env[.=]", word) for word in settings):
             words.append("env=current")
-            keys += ["env.conda", "env.venv", "env.modules"]
+            keys += ["env.conda", "env.venv", "env.modules", "env.image"]
     return words + [f"{key}={format_setting(stored[key])}" for key in keys if stored.get(key)]

@@ -28,8 +28,13 @@ _NOTHING_DONE = "--- dry run: nothing was written or submitted"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="--cfg job lists the keys")
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over values such as 1,2 or range(1,5)")
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="key=value",
+        help="settings, such as data.train=FILE; add --cfg job to see them all",
+    )
+    parser.add_argument("-m", "--multirun", action="store_true", help="start a run for each value, as in -m seed=1,2,3")
     parser.add_argument("--dry-run", action="store_true", help="show config, resources and script; run nothing")
     parser.add_argument("--wait", action="store_true", help="follow a submitted run and exit with its result")
     parser.add_argument("--cfg", choices=["job"], help="print the composed config, unchecked")

@@ -20,7 +20,9 @@ from launcher.slurm import partitions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="as for a submission")
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="the settings that you would give to start a run"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as one object, with sizes in bytes")
 
 

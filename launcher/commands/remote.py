@@ -10,9 +10,10 @@ import sys
 import tempfile
 import uuid
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from launcher import files
+from launcher.commands.export import place_of, wants_gguf
 from launcher.commands.init import new_cluster_file
 from launcher.commands.output import print_json
 from launcher.commands.parser import make_parser
@@ -42,7 +43,7 @@ _HINTS = ("# login:", "# gate:")
 def main(verb: str | None, words: list[str], command: list[str]) -> int:
     if verb == "chat":
         raise RequestError("chat needs a terminal on the cluster, so drop --remote: log in with ssh, and chat there.")
-    not_for_there = _SAYS_HOW_TO_CONNECT if verb in _KNOW_CLUSTERS else _NAMES_CLUSTER
+    not_for_there = _SAYS_HOW_TO_CONNECT if verb in (*_KNOW_CLUSTERS, "resume") else _NAMES_CLUSTER
     kept = [word for word in words if not not_for_there.match(word)]
     args = make_parser(verb).parse_intermixed_args(kept)
     refuse_secrets({"The command": words + command})
@@ -81,7 +82,8 @@ def _find_cluster(words: list[str]) -> Cluster:
     if cluster.scheduler == "local":
         raise RequestError("--remote needs to know where: name a cluster, as in +cluster=carbono.")
     raise RequestError(
-        f"conf/cluster/{cluster.name}.yaml names no login node: add `login: HOST`, and `gate:` if need be."
+        f"conf/cluster/{cluster.name}.yaml names no login node: add the line `login: HOST`, with the address that you "
+        "give to ssh. If you must pass through another machine first, also add `gate: HOST`."
     )
 
 
@@ -123,7 +125,9 @@ def _run_remotely(
         print(f"retorta: The export failed: {json.loads(captured.getvalue())['cause']}", file=sys.stderr)
     elif verb in (None, "resume") and status == 0 and not (args.wait or getattr(args, "dry_run", False)):
         print(
-            f"That is in {connection.folder} on the cluster: add --remote and +cluster= to each verb.", file=sys.stderr
+            f"The run is on the cluster, in {connection.folder}. To see it, run "
+            f"`retorta status +cluster={cluster.name} --remote`. Other verbs need the same two words.",
+            file=sys.stderr,
         )
     return status
 
@@ -158,9 +162,13 @@ def _words_for_result(verb: str, args: argparse.Namespace) -> list[str]:
     if verb == "init":
         new_cluster_file(args)
         return [args.name, *["--force"] * args.force]
-    if args.to and not (verb == "report" and Path(args.to).expanduser().is_dir()):
-        _check_free(verb, Path(args.to).expanduser())
+    is_gguf = verb == "export" and wants_gguf(args)
+    if args.to and verb == "export":
+        _check_export_place(place_of(args, "NAME.gguf"), is_gguf)
+    elif args.to and not Path(args.to).expanduser().is_dir():
+        check_replaceable(Path(args.to).expanduser())
     words = [*args.runs, *(["--by", args.by] if args.by else []), "--json", *["--wait"] * (verb == "export")]
+    words += ["--format", "gguf"] * is_gguf
     if verb == "report" and args.plots:
         check_plot_folder(Path(args.plots).expanduser())
         words += ["--plots", f".plots-{uuid.uuid4().hex[:12]}"]
@@ -172,22 +180,45 @@ def _collect_result(connection: Connection, cluster: Cluster, verb: str, args: a
         _collect_cluster_file(connection, cluster, new_cluster_file(args))
         return
     result = json.loads(output.splitlines()[-1])
-    holder, key = (result, "path") if verb == "report" else (result["metrics"], "exported")
-    name = PurePosixPath(holder[key]).name
-    target = Path(args.to or (name if verb == "report" else Path("exports", name))).expanduser().absolute()
-    if verb == "report" and target.is_dir():
-        target /= name
-    _check_free(verb, target)
-    # Unless the user chose its place there, it would only stand in the way of the next one.
-    is_temporary = verb == "export" and not any(word.lstrip("+").startswith("job.to=") for word in args.runs)
-    download(connection, holder[key], target, keep=not is_temporary)
-    holder[key] = str(target)
-    said = f"Wrote {target}"
-    if verb == "report" and args.plots:
-        folder = Path(args.plots).expanduser().absolute()
-        plots = _collect_plots(connection, result["plots"], folder)
-        result["plots"], said = list(map(str, plots)), f"{said}\n{describe_plots(plots, folder)}"
+    said = _collect_report(connection, args, result) if verb == "report" else _collect_export(connection, args, result)
     print_json(result) if args.json else print(said)
+
+
+def _collect_report(connection: Connection, args: argparse.Namespace, result: dict[str, Any]) -> str:
+    target = Path(args.to or ".").expanduser().absolute()
+    if target.is_dir():
+        target /= PurePosixPath(result["path"]).name
+    check_replaceable(target)
+    download(connection, result["path"], target)
+    result["path"] = str(target)
+    if not args.plots:
+        return f"Wrote {target}"
+    folder = Path(args.plots).expanduser().absolute()
+    plots = _collect_plots(connection, result["plots"], folder)
+    result["plots"] = list(map(str, plots))
+    return f"Wrote {target}\n{describe_plots(plots, folder)}"
+
+
+def _collect_export(connection: Connection, args: argparse.Namespace, result: dict[str, Any]) -> str:
+    there, is_gguf = PurePosixPath(result["metrics"]["exported"]), wants_gguf(args)
+    target = place_of(args, there.name)
+    # Unless the user chose its place there, it would only stand in the way of the next one.
+    keep = any(word.lstrip("+").startswith("job.to=") for word in args.runs)
+    with tempfile.TemporaryDirectory() as scratch:
+        card = Path(scratch, "card")
+        try:
+            if is_gguf:
+                download(connection, f"{there}.md", card, keep=keep)
+            _check_export_place(target, is_gguf)
+        except RequestError:
+            if not keep:
+                connection.run("discard", str(there))
+            raise
+        download(connection, str(there), target, keep=keep)
+        if is_gguf:  # the card names the file
+            files.write_text(Path(f"{target}.md"), card.read_text(encoding="utf-8").replace(there.name, target.name))
+    result["metrics"]["exported"] = str(target)
+    return f"Wrote {target}"
 
 
 def _collect_plots(connection: Connection, there: list[str], folder: Path) -> list[Path]:
@@ -207,8 +238,9 @@ def _collect_cluster_file(connection: Connection, cluster: Cluster, path: Path) 
     print(f"Wrote {path.absolute()}")
 
 
-def _check_free(verb: str, target: Path) -> None:
-    if verb == "report":
-        check_replaceable(target)
-    elif target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise RequestError(f"{target} exists and is not an empty folder: choose another with --to.")
+def _check_export_place(target: Path, is_gguf: bool) -> None:
+    if is_gguf and target.suffix != ".gguf":
+        raise RequestError(f"{target} is no name for a GGUF file: give one that ends in .gguf with --to.")
+    for path in (target, Path(f"{target}.md"))[: 1 + is_gguf]:
+        if path.exists() and (is_gguf or not path.is_dir() or any(path.iterdir())):
+            raise RequestError(f"{path} exists and is not an empty folder: choose another place with --to.")

@@ -16,16 +16,21 @@ from launcher.submission.starting import start
 EXAMPLES = """\
   retorta resume teacher                      go on from the last checkpoint
   retorta resume teacher mem=64G time=2d      with other resources
-  retorta resume teacher students             a run, and what stopped of the sweep behind it
+  retorta resume teacher students             a run, and the stopped runs of a sweep
   retorta resume mine --refreeze              with the code as you have mended it
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "runs", nargs="*", metavar="NAME | key=value", help="runs or sweeps, and changes that leave the result alone"
+        "runs",
+        nargs="*",
+        metavar="NAME | key=value",
+        help="runs or sweeps, and any settings that do not change the result, such as mem=64G",
     )
-    parser.add_argument("--refreeze", action="store_true", help="take the code as it is now, and record that")
+    parser.add_argument(
+        "--refreeze", action="store_true", help="continue with your current code, and not the copy made at submission"
+    )
     parser.add_argument("--wait", action="store_true", help="follow it, and exit with its result")
     parser.add_argument("--json", action="store_true", help="print the status as JSON, and the rest to stderr")
 

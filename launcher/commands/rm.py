@@ -28,7 +28,7 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "runs or sweeps to delete")
-    parser.add_argument("--yes", action="store_true", help="delete what is otherwise only shown")
+    parser.add_argument("--yes", action="store_true", help="really delete; without this, it only lists what would go")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each folder")
 
 
@@ -92,7 +92,7 @@ def _refuse_if_needed(runs: list[RunFolder]) -> None:
         if reader := describe_need(readers, history.run):
             raise RequestError(
                 f"{history.name} is needed by {reader}, so nothing was deleted: name that run too, "
-                "or wait until it needs this one no more (an adapter, until it is exported and deleted)."
+                "or wait until it has finished. If it is an adapter of this model, export it and delete it first."
             )
 
 

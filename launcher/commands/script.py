@@ -16,7 +16,9 @@ from launcher.slurm.script import render_portable_script
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="key=value", help="as for a submission")
+    parser.add_argument(
+        "settings", nargs="*", metavar="key=value", help="the settings that you would give to start a run"
+    )
     parser.set_defaults(own_command=[])
 
 

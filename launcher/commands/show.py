@@ -2,8 +2,10 @@
 
 import argparse
 import datetime
+import itertools
 import shlex
 import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,12 @@ from typing import Any
 from launcher.commands.arguments import add_run_arguments, named_or_newest
 from launcher.commands.output import print_json
 from launcher.config.overrides import format_setting
+from launcher.errors import RequestError
+from launcher.results.answers import read_mistakes
 from launcher.results.caveats import warnings_of
 from launcher.results.history import History, read_histories
 from launcher.results.summary import class_rows, describe_lineup, figure_rows
-from launcher.results.tables import format_table
+from launcher.results.tables import format_csv, format_table
 from launcher.results.usage import read_usage, sufficient_request, usage_rows
 from launcher.text import printable
 
@@ -22,22 +26,46 @@ EXAMPLES = """\
   retorta show                       the newest run
   retorta show teacher
   retorta show teacher --json | jq .config.train
+  retorta show student --mistakes > mistakes.csv
 """
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser, "runs or sweeps, by default the newest run")
+    parser.add_argument("--mistakes", action="store_true", help="print the held-out rows that it got wrong, as CSV")
     parser.add_argument("--json", action="store_true", help="print one JSON object a line, for each run")
 
 
 def main(args: argparse.Namespace) -> int:
     histories = read_histories(named_or_newest(args.runs))
-    if args.json:
+    if args.mistakes:
+        _print_mistakes(histories, as_json=args.json)
+    elif args.json:
         for history in histories:
             print_json(_as_json(history))
     else:
         print("\n\n".join(map(_as_text, histories)))
     return 0
+
+
+def _print_mistakes(histories: list[History], *, as_json: bool) -> None:
+    if len(histories) > 1:
+        raise RequestError(f"--mistakes is for one run: name one, such as {histories[0].name}.")
+    mistakes = read_mistakes(histories[0])
+    first = list(itertools.islice(mistakes, 1))  # a refusal comes before the header
+    fields = [
+        "row",
+        "prompt",
+        "reference",
+        "prediction",
+        "probability" if first and "probability" in first[0] else "score",
+    ]
+    sys.stdout.write("" if as_json else format_csv([fields]))
+    for mistake in itertools.chain(first, mistakes):
+        if as_json:
+            print_json(mistake)
+        else:
+            sys.stdout.write(format_csv([[mistake.get(field) for field in fields]]))
 
 
 def _as_json(history: History) -> dict[str, Any]:

@@ -101,3 +101,6 @@ forget() {
 pack() { tar -c --dereference --hard-dereference -C "$(dirname -- "$1")" -- "$(basename -- "$1")"; }
 
 hand_over() { make_draft && mv -- "$1" "$draft" && pack "$draft/$(basename -- "$1")"; }
+
+# The draft goes when this shell ends.
+discard() { make_draft && mv -- "$@" "$draft"; }

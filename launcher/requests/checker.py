@@ -80,11 +80,17 @@ def check_machine(config: Config, *, cluster_was_named: bool = True) -> None:
     meant_here = cluster_was_named and config.cluster.scheduler == "local"
     if config.runs_here and not meant_here and is_configured() and not on_compute_node():
         way = "debug inside `srun --pty bash`" if config.debug else "submit it, as in +cluster=carbono"
-        raise RequestError(f"This would run on a Slurm login node: {way}, or insist with cluster=local.")
+        raise RequestError(
+            f"This would run on a Slurm login node, which everybody shares: {way}. "
+            f"If you really mean to run it here, add cluster=local."
+        )
     if config.debug and config.env.image:
         raise RequestError("debug=true runs in this very process, outside env.image: drop one of the two.")
     if config.cluster.scheduler == "local" and not config.env.is_current:
-        raise RequestError("A local run uses the interpreter that starts it: activate that environment, and drop env=.")
+        raise RequestError(
+            "On this machine, a run uses the Python that is active in your shell: activate the environment that you "
+            "want, and drop env= from the command."
+        )
 
 
 def locate(request: Request, finder: Finder | None = None) -> RunFolder:

@@ -85,7 +85,7 @@ def settle_partitions(config: Config, asked: Config, live: Live) -> tuple[Config
     kept, notes = of_one_association(config.cluster, names, live), []
     if others := ", ".join(name for name in names if name not in kept):
         cause = (
-            f"Your account has an association for each partition, so one job cannot wait in both {kept[0]} and {others}"
+            f"Slurm keeps your account apart for each partition, so one job cannot wait in both {kept[0]} and {others}"
         )
         if asked.partition != "auto":
             raise RequestError(f"{cause}: name one of them.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from launcher.errors import RequestError
 from launcher.results.evaluation import read_predictions
 from launcher.results.figures import Figure, is_number, split_of
 from launcher.results.history import History
@@ -53,8 +54,7 @@ def read_side_by_side(histories: Sequence[History], by: str | None, most: int) -
     first = next((history for history in histories if history.evaluations or history.predictions), None)
     if not first:
         return None
-    main = next((split for split, own in first.evaluations.items() if own.predictions == first.predictions), None)
-    split = split_of(by) if by and split_of(by) in first.evaluations else main
+    split = split_of(by) if by and split_of(by) in first.evaluations else _main_split(first)
     paths = {history.run: path for history in histories if (path := _file(history, split))}
     score = _score(first, split, by)
     rows = _same_prompts(list(paths.values()))
@@ -68,6 +68,21 @@ def read_side_by_side(histories: Sequence[History], by: str | None, most: int) -
     if not cases:
         return None
     return SideBySide([having[index] for index in shown], split, paths[having[0].run].name, score, cases)
+
+
+def read_mistakes(history: History) -> Iterator[Prediction]:
+    """The rows of its main file that did not get the best score there can be, in the data's order."""
+    split = _main_split(history)
+    if not (history.predictions and (score := _score(history, split, None))):
+        raise RequestError(f"{history.name} has no judged answers: wait for its end, or judge it with job=evaluate.")
+    perfect = 1 if score.better == "higher" else 0
+    for prediction in read_predictions(history.predictions):
+        if (own := _own_score(prediction, score)) is not None and own != perfect:
+            yield prediction | {"score": own}
+
+
+def _main_split(history: History) -> str | None:
+    return next((split for split, own in history.evaluations.items() if own.predictions == history.predictions), None)
 
 
 def _file(history: History, split: str | None) -> Path | None:

@@ -101,14 +101,14 @@ def compare(histories: Sequence[History], by: str | None = None) -> Comparison:
     ranked = rank(histories, chosen) if chosen and chosen.better else []
     ordered = list({history.run: history for history in (*ranked, *histories)}.values())
     figures = {chosen.name: chosen} if chosen else {}
-    for name, figure in describe_figures(ordered).items():
+    described = describe_figures(ordered)
+    for name, figure in described.items():
         is_own = not any(history.is_of_another(name) for history in ordered)
         if is_held_out(name) or name in ("parameters", GAP_CLOSED.name) or (figure.label and is_own):
             figures.setdefault(name, figure)
-    if chosen and not is_held_out(chosen.name):  # a program's own figures
-        for name, figure in list(describe_figures(ordered).items())[:_MOST_OWN_FIGURES]:
-            if not any(history.described for history in ordered):
-                figures.setdefault(name, figure)
+    if chosen and not is_held_out(chosen.name) and not any(history.described for history in ordered):
+        for name, figure in list(described.items())[:_MOST_OWN_FIGURES]:  # a program's own figures
+            figures.setdefault(name, figure)
     settings = differing_settings(ordered)
     telling = telling_settings(ordered, settings)
     other_data = caveats.other_data(ordered, chosen.name if chosen else None)

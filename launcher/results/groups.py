@@ -90,11 +90,16 @@ def group_over(comparison: Comparison, over: Sequence[str]) -> Grouping:
     return Grouping(comparison, over, groups)
 
 
+def mean_of(values: Sequence[float]) -> Mean | None:
+    if not values:
+        return None
+    return Mean(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None, len(values))
+
+
 def _group(rows: list[Row], settings: dict[str, Any], over: Sequence[str]) -> Group:
-    means = {}
-    for name in dict.fromkeys(name for row in rows for name in row.figures):
-        values = [row.figures[name] for row in rows if name in row.figures]
-        means[name] = Mean(statistics.mean(values), statistics.stdev(values) if len(values) > 1 else None, len(values))
+    figures = [row.history.figures for row in rows]
+    names = dict.fromkeys(name for own in figures for name in own)
+    means = {name: mean for name in names if (mean := mean_of([own[name] for own in figures if name in own]))}
     other_data = dict.fromkeys(key for row in rows for key in _other_data(row, over))
     return Group(None, sorted(rows, key=lambda row: row.name), settings, means, list(other_data))
 

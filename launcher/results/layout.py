@@ -6,8 +6,8 @@ from typing import Any
 
 from launcher.errors import RequestError, suggest
 from launcher.results.comparison import Comparison
-from launcher.results.figures import GAP_CLOSED, Figure, is_flaw, is_loss, split_of
-from launcher.results.groups import Grouping, Mean
+from launcher.results.figures import GAP_CLOSED, SPLITS, Figure, format_count, is_flaw, is_loss, split_of
+from launcher.results.groups import Grouping, Mean, mean_of
 from launcher.results.ranking import badness
 from launcher.results.settings import brief_setting
 
@@ -63,6 +63,8 @@ def lay_out_runs(comparison: Comparison, asked: Sequence[str] = (), *, is_brief:
 
 def lay_out_groups(grouping: Grouping, asked: Sequence[str] = (), *, is_brief: bool = False) -> Table:
     comparison, groups = grouping.comparison, grouping.groups
+    if len(groups) == 1 and not asked and (table := _lay_out_models(grouping)):
+        return table
     columns = [_ranks([(group.rank, group.other_data) for group in groups])]
     settings = [group.settings for group in groups]
     if len({group.name for group in groups}) > 1 or not any(settings):
@@ -70,7 +72,8 @@ def lay_out_groups(grouping: Grouping, asked: Sequence[str] = (), *, is_brief: b
     if averaged := next((name for name in asked if name in grouping.over), None):
         raise RequestError(f"--over averages over {averaged}, so it cannot be one of --columns: drop it there.")
     every_setting = [group.rows[0].history.settings | group.settings for group in groups]
-    for name in _choose(comparison, asked, settings, is_brief=is_brief):
+    chosen = _choose(comparison, asked, settings, is_brief=is_brief)
+    for name in dict.fromkeys([*chosen, *(() if asked else _of_other_models(comparison))]):
         if figure := _figure(comparison, name):
             means = [group.means.get(name) for group in groups]
             spreads = [_deviation(figure, group.means.get(name), len(group.rows)) for group in groups]
@@ -84,6 +87,53 @@ def lay_out_groups(grouping: Grouping, asked: Sequence[str] = (), *, is_brief: b
         f"{comparison.describe_ranking()} Each figure is a mean ± standard deviation over {', '.join(grouping.over)}."
     )
     return Table(_mark_optional(columns, comparison, asked), [note], [caveat.text for caveat in grouping.caveats()])
+
+
+def _lay_out_models(grouping: Grouping) -> Table | None:
+    """With one setting there is nothing to rank, so runs that set models side by side get a row for each model."""
+    (group,) = grouping.groups
+    lineups = [row.history.lineup for row in group.rows if row.history.lineup]
+    kinds = {(lineup.split, *(model.role for model in lineup.models)) for lineup in lineups}
+    if len(lineups) < len(group.rows) or len(kinds) > 1:
+        return None
+    first, runs = lineups[0], len(lineups)
+    by_role = list(zip(*(lineup.models for lineup in lineups), strict=True))
+    columns = [
+        _texts("role", [models[0].role for models in by_role]),
+        _texts("model", [", ".join(dict.fromkeys(model.name for model in models)) for models in by_role]),
+    ]
+    figures = {
+        name: figure for name, figure in first.figures(group.rows[0].history.events).items() if not is_flaw(name)
+    }
+    for name, figure in figures.items():
+        means = [mean_of([m.figures[name].value for m in models if name in m.figures]) for models in by_role]
+        spreads = [_deviation(figure, mean, runs) for mean in means]
+        column = _figures(figure, [mean.value if mean else None for mean in means], spreads, [True] * len(means))
+        columns.append(dataclasses.replace(column, is_optional=name != first.main_figure))
+    sizes = [mean_of([model.parameters for model in models if model.parameters]) for models in by_role]
+    if any(sizes):
+        entries = [Entry(format_count(size.value) if size else "-") for size in sizes]
+        columns.append(Column("Parameters", entries, is_number=True, is_optional=True))
+    over, counted = ", ".join(grouping.over), f"{runs} run{'s' * (runs != 1)}"
+    notes = [
+        f"On the {SPLITS[first.split]} rows. Each figure is a mean ± standard deviation over {over}, with {counted}."
+    ]
+    if (gap := group.means.get(GAP_CLOSED.name)) and gap.count == runs:
+        notes.append(
+            f"{GAP_CLOSED.title}: {GAP_CLOSED.format(gap.value)} {_deviation(GAP_CLOSED, gap, runs)}".strip() + "."
+        )
+    return Table(columns, notes, [caveat.text for caveat in grouping.caveats()])
+
+
+def _of_other_models(comparison: Comparison) -> list[str]:
+    """The main figure of the models that the runs set side by side, such as a teacher and a baseline."""
+    names = []
+    for history in comparison.histories:
+        if lineup := history.lineup:
+            own = f"{lineup.split}_{lineup.main_figure}"
+            twins = [own, *(f"{model.role}_{own}" for model in lineup.models)]
+            names += [name for name in twins if name in history.figures]
+    return names
 
 
 def _choose(

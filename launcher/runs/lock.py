@@ -23,9 +23,9 @@ def changing_runs(runs_dir: Path) -> contextlib.AbstractContextManager[Callable[
 
 
 @contextlib.contextmanager
-def locked(lock: Path) -> Iterator[Callable[[], None]]:
+def locked(lock: Path, fix: str = "choose another runs_dir=") -> Iterator[Callable[[], None]]:
     """Yield a function to call now and then in long work, or another machine takes the lock for abandoned."""
-    with refusing_os_errors(f"write {lock.parent}", "choose another runs_dir="):
+    with refusing_os_errors(f"write {lock.parent}", fix):
         lock.parent.mkdir(parents=True, exist_ok=True)
         for tries in itertools.count():
             if _try_lock(lock):

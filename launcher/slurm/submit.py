@@ -45,7 +45,9 @@ def submit(script: Path, config: Config, *flags: str) -> str:
             said = "; ".join(line.removeprefix("sbatch: error: ") for line in str(error).splitlines())
             if may_have_arrived(said) or isinstance(error, FailedSubmissionError) or not said.strip():
                 raise Unanswered(said or "sbatch said nothing") from None
-            raise RequestError(f"Slurm refused the job ({said}): --dry-run shows what was asked for.") from None
+            raise RequestError(
+                f"Slurm refused the job ({said}): repeat the command with --dry-run to see what it asked for."
+            ) from None
 
 
 def _exclusion(script: Path, config: Config) -> list[str]:

@@ -184,5 +184,6 @@ def _refuse_changes(name: str, changes: list[Change], harmless: Collection[str])
             raise RequestError(f"{name} cannot become another run ({change}): submit a new one.")
         if change.affects_result and change.key not in harmless:
             raise RequestError(
-                f"That would change the result of {name} ({change}): resume it without, or submit a new run."
+                f"That would change the result of {name} ({change}): "
+                "resume it without that setting, or submit a new run."
             )

@@ -120,7 +120,7 @@ class Columns:
         ]
         if self.rejected:
             chosen = self.names.get("response") or self.names["messages"]
-            remarks.append(f"These are preferences: {chosen} is trained, and only job=dpo learns from {self.rejected}.")
+            remarks.append(f"Of these preferences, job=dpo learns both answers, and any other job only {chosen}.")
         if self.grades:
             remarks.append(
                 f"Every answer is used, however {listed(self.grades)} grades it: "
@@ -210,8 +210,8 @@ def _of_examples(header: Sequence[str], data: Data, file: object) -> Columns:
         shape = "messages"
     if shape is None:
         raise RequestError(
-            f"{file} has no column with a usual name (it has {listed(header)}): name them with data.prompt "
-            "and data.response, or data.text; if these are values, add a header row."
+            f"{file} has no column with a usual name (it has {listed(header)}): say which to use with data.prompt "
+            "and data.response, or with data.text. If that line is already an example, add a header row."
         )
     usual["response"] = usual["response"] or [name for name in free if fold(name) in _REFERENCE]
     if given:  # whoever names only the output means the one text-like column as the input

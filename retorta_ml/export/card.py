@@ -1,6 +1,8 @@
 """The model card. It may be published, so it names no folder and quotes none of the data."""
 
+import json
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,11 +36,49 @@ output = model.generate(**inputs, max_new_tokens=64, do_sample=False)[0]
 print(tokenizer.decode(output{new}, skip_special_tokens=True))
 """
 _CLASS = "print(model.config.id2label[model(**inputs).logits.argmax().item()])\n"
+_GGUF = """\
+With llama.cpp, to chat or to serve it:
+
+```sh
+llama-cli -m {file} --temp 0
+llama-server -m {file} --temp 0
+```
+
+With Ollama, save this as `Modelfile` beside it:
+
+```text
+{modelfile}
+```
+
+```sh
+ollama create {name} -f Modelfile
+ollama run {name}
+```"""
 
 
 def write_card(folder: Path, name: str, files: ModelFiles, origin: Origin, remark: str) -> None:
+    card = _card(name, files, origin, remark, "transformers", f"```python\n{_example(files)}```")
+    (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def card_beside(file: Path) -> Path:
+    return file.with_name(f"{file.name}.md")
+
+
+def write_gguf_card(file: Path, files: ModelFiles, origin: Origin, quantize: str, stops: Sequence[str]) -> None:
+    modelfile = [f"FROM {json.dumps(f'./{file.name}', ensure_ascii=False)}", "PARAMETER temperature 0"]
+    modelfile += ["PARAMETER repeat_penalty 1", *(f'PARAMETER stop "{stop}"' for stop in stops)]
+    if not files.has_chat_template:
+        modelfile.append('TEMPLATE """{{ .Prompt }}\n"""')
+    name = re.sub(r"[^a-z0-9]+", "-", file.stem.lower()).strip("-") or "model"
+    use = _GGUF.format(file=shlex.quote(f"./{file.name}"), modelfile="\n".join(modelfile), name=name)
+    remark = f"This file has its weights in {quantize}. The figures are those of the model before that rounding."
+    card_beside(file).write_text(_card(file.stem, files, origin, remark, "gguf", use), encoding="utf-8")
+
+
+def _card(name: str, files: ModelFiles, origin: Origin, remark: str, library: str, use: str) -> str:
     base, teacher = origin.last("model"), origin.last("teacher")
-    header: dict[str, Any] = {"library_name": "transformers", "tags": ["retorta", *["distillation"] * bool(teacher)]}
+    header: dict[str, Any] = {"library_name": library, "tags": ["retorta", *["distillation"] * bool(teacher)]}
     if files.family != "classifier" or files.labels:
         header["pipeline_tag"] = _TASKS[files.family]
     if base.get("revision"):  # only the hub's models have one
@@ -52,13 +92,13 @@ def write_card(folder: Path, name: str, files: ModelFiles, origin: Origin, remar
         roles, *rows = lineup.table(origin.events)
         parts += ["## Side by side", _table(list(map(_text, roles)), rows), lineup.caption()]
     if "pipeline_tag" in header:
-        parts += ["## Use", f"```python\n{_example(files)}```"]
+        parts += ["## Use", use]
     if figures := _figures(origin.metrics):
         parts += ["## Held-out figures", _table(["Figure", "Before training", "After"], figures)]
     if origin.config:
         parts += ["## How it was made", _table(["What", "Value"], _recipe(origin))]
     parts.append("The licences of its base model, its data and any teacher apply to it: add them before you publish.")
-    (folder / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    return "\n\n".join(parts) + "\n"
 
 
 def _summary(origin: Origin) -> str:

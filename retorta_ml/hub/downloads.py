@@ -80,7 +80,9 @@ def explained(repo: str, kind: Kind, revision: str | None, label: str) -> Iterat
     except errors.GatedRepoError:
         page = f"huggingface.co/{'datasets/' if kind == 'dataset' else ''}{repo}"
         fix = (
-            "with the account whose token you use" if hub.get_token() else "then export HF_TOKEN or run `hf auth login`"
+            "with the account whose token you use"
+            if hub.get_token()
+            else "then give a token of your account to `hf auth login`"
         )
         raise RequestError(f"{label} is gated: accept its terms at {page}, {fix}.") from None
     except errors.RevisionNotFoundError:

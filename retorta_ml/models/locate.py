@@ -22,7 +22,7 @@ BASE_RECORD = "adapter_base.json"
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.spm", "*.codes", "*.jinja", "*.py", "*.tiktoken"]
 _WEIGHTS = ("*model*.safetensors", "pytorch_model*.bin")
 SENTENCEPIECE_FILES = ("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "sentencepiece.model")
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors")
 
 
@@ -292,7 +292,7 @@ def _has_tokenizer(folder: Path) -> bool:
     is_marian = config.is_file() and _read_json(config).get("model_type") == "marian"
     if is_marian and not (folder / "tokenizer.json").is_file():
         return all((folder / name).is_file() for name in ("vocab.json", "source.spm", "target.spm"))
-    if any((folder / name).is_file() for name in _TOKENIZER_FILES):
+    if any((folder / name).is_file() for name in TOKENIZER_FILES):
         return True
     settings = folder / "tokenizer_config.json"  # bytes need no vocabulary
     return settings.is_file() and _read_json(settings).get("tokenizer_class") == "ByT5Tokenizer"

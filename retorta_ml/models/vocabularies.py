@@ -4,9 +4,7 @@ import functools
 import json
 from pathlib import Path
 
-from retorta_ml.models.locate import SENTENCEPIECE_FILES
-
-_NAMES = ("tokenizer.json", "vocab.json", "vocab.txt", *SENTENCEPIECE_FILES)
+from retorta_ml.models.locate import TOKENIZER_FILES
 
 
 def knows_every_token(model: Path, other: Path) -> bool:
@@ -18,12 +16,12 @@ def knows_every_token(model: Path, other: Path) -> bool:
 @functools.cache
 def differ_in_tokens(model: Path, other: Path) -> bool:
     """Whether neither vocabulary extends the other. A folder with only a config is taken to have the other's."""
-    are_known = all(any((folder / name).is_file() for name in _NAMES) for folder in (model, other))
+    are_known = all(any((folder / name).is_file() for name in TOKENIZER_FILES) for folder in (model, other))
     return are_known and not (knows_every_token(model, other) or knows_every_token(other, model))
 
 
 def _file(folder: Path) -> Path:
-    return next(folder / name for name in _NAMES if (folder / name).is_file())
+    return next(folder / name for name in TOKENIZER_FILES if (folder / name).is_file())
 
 
 def _read(file: Path) -> dict[str, int]:

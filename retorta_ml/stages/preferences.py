@@ -23,7 +23,6 @@ def check_preferences(preflight: Preflight, key: str = "model") -> None:
     if not config.data.train:
         raise RequestError("Training on preferences needs pairs of answers: add data.train=FILE.")
     data = check_data(preflight)
-    preflight.notes[:] = [note for note in preflight.notes if "only job=dpo" not in note]
     _check_pairs(data, "data.train")
     for source in (f"data.{name}" for name in ("valid", "test") if getattr(config.data, name)):
         _check_pairs(sample_source(preflight, config.data, source), source)

@@ -258,3 +258,21 @@ def test_an_sbatch_file_travels_with_its_folder(laptop):
         laptop.write(f"words/{task}.txt", f"word {task}\n")
     laptop(*THERE, "job=script", "job.sbatch=job.sh", "name=s", "--wait")
     assert "word 1" in laptop("logs", "s-1", *THERE).stdout
+
+
+def test_a_gguf_file_comes_back_with_its_card_and_a_refused_one_blocks_no_other(laptop, models):
+    quick = "train.max_steps=1", "train.samples=0", "eval.examples=0", "refit.mode=never", "device=cpu", "mem=3G"
+    laptop(*THERE, "job=finetune", f"job.model={models['gpt2']}", "name=a", *quick, "--wait")
+    assert "ends in .gguf" in laptop("export", "a", *THERE, "--format", "gguf", "--to", "m.bin", expect=2).stderr
+    laptop.write("exports/a.gguf.md", "mine")
+    assert "a.gguf.md exists" in laptop("export", "a", *THERE, "--format", "gguf", expect=2).stderr
+    laptop("export", "a", *THERE, "--to", "meu.gguf")
+    assert (laptop.folder / "meu.gguf").read_bytes().startswith(b"GGUF")
+    assert "llama-cli -m ./meu.gguf" in (laptop.folder / "meu.gguf.md").read_text()
+    assert not list(laptop.there.glob("exports/*"))
+
+
+def test_resume_takes_a_clusters_keys_along(laptop):
+    laptop(*THERE, "job=script", "name=a", "--wait", "--", "false", expect=1)
+    laptop("resume", "a", *THERE, "cluster.mail_user=ana@example.org")
+    assert "--mail-user=ana@example.org" in (laptop.there / "runs/a/job.sbatch").read_text()

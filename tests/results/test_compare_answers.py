@@ -164,3 +164,14 @@ def test_files_of_those_names_that_a_users_job_wrote_trouble_no_verb(retorta, ju
         retorta(verb, "good")
     retorta("report", "close", "good")
     assert [row["name"] for row in compared(retorta)] == ["good", "close"]
+
+
+def test_the_rows_that_a_model_got_wrong_go_to_a_spreadsheet(retorta, judged):
+    judged("many", "good", "silent")
+    rows = list(csv.DictReader(retorta("show", "many", "--mistakes").stdout.splitlines()))
+    assert [int(row["row"]) for row in rows] == [row for row in range(40) if row % 10 >= 3]
+    assert rows[0] == dict(row="3", prompt="x a test 3?", reference="x3", prediction="x4", probability="0.53")
+    written = [json.loads(line) for line in retorta("show", "good", "--mistakes", "--json").stdout.splitlines()]
+    assert [(row["row"], row["score"] < 1) for row in written] == [(row, True) for row in range(40) if row % 10 >= 8]
+    assert "has no judged answers" in retorta("show", "silent", "--mistakes", expect=2).stderr
+    assert "for one run" in retorta("show", "many", "good", "--mistakes", expect=2).stderr

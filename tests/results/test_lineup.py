@@ -67,7 +67,7 @@ def run(retorta, judged, monkeypatch):
 @pytest.fixture
 def verb(capsys):
     def call(module, *runs, **flags):
-        module.main(types.SimpleNamespace(runs=list(runs), **{"json": False} | flags))
+        module.main(types.SimpleNamespace(runs=list(runs), **{"json": False, "mistakes": False} | flags))
         return capsys.readouterr().out
 
     return call
@@ -184,3 +184,25 @@ def test_clean_takes_the_cached_teacher_and_leaves_the_runs_own(run, retorta, ve
     freed = {item["path"].rpartition("/")[2]: item["bytes"] for item in items if item["removed"]}
     assert freed == {"teacher-answers": 2, "tuned-teachers": 0}
     assert (cached.exists(), answers.exists(), own.read_text()) == (False, False, "weights")
+
+
+def test_over_seeds_each_model_gets_a_row_and_with_several_settings_a_column(retorta, run):
+    for seed, name, lr in ((1, "good-1", "auto"), (2, "good-2", "auto"), (0, "other", 0.5)):
+        folder = shutil.copytree(run.path, run.path.with_name(name))
+        config = yaml.safe_load(run.config_file.read_text())
+        config["seed"], config["train"]["lr"] = seed, config["train"]["lr"] if lr == "auto" else lr
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        comparison = copy.deepcopy(COMPARISON)
+        comparison["models"][1]["figures"]["rouge_l"]["value"] += seed / 100
+        edit(folder / "evaluation.json", comparison=comparison)
+    seeds = "good", "good-1", "good-2", "--over", "seed"
+    rows = [line.split(" & ") for line in retorta("compare", *seeds, "--format", "latex").stdout.splitlines()]
+    assert [row[:3] for row in rows if len(row) > 1][1:] == [
+        ["teacher", "big", r"\textbf{61.0\%} $\pm$ 0.0"],
+        ["student", "distilbert/distilgpt2", r"49.5\% $\pm$ 1.0"],
+        ["baseline", "distilbert/distilgpt2", r"51.0\% $\pm$ 0.0"],
+    ]
+    assert "Gap closed: -25.0% ± 0.0." in retorta("compare", *seeds).stdout
+    head, _, *rows = retorta("compare", "other", *seeds, "--format", "markdown").stdout.split("\n\n")[0].splitlines()
+    assert "teacher_test_rouge_l" in head.split("|")[-2]
+    assert [row.split("|")[-2].split()[0] for row in rows] == ["61.0%"] * 2

@@ -107,6 +107,27 @@ def test_a_padded_vocabulary_is_saved_at_its_true_size(train):
     assert load_file(run / "model/model.safetensors")["transformer.wte.weight"].shape == (437, 32)
 
 
+@pytest.mark.parametrize(
+    ("words", "result"),
+    [
+        ("job=generate data.unlabeled=a.jsonl generate.max_new_tokens=4 eval.examples=null", "predictions.jsonl"),
+        ("job=refit refit.mode=always", "model/tokenizer.json"),
+    ],
+)
+def test_answers_and_a_refit_are_as_on_the_cpu(train, tmp_path, words, result):
+    write_jsonl(tmp_path / "a.jsonl", tiny.sample_rows()[:8])
+    words = *words.split(), "job.model={llama}", "train.precision=fp32"
+    on_gpu, on_cpu = (train(*words, f"device={device}", f"name={device}") / result for device in ("cuda", "cpu"))
+    assert on_gpu.read_text() == on_cpu.read_text()
+
+
+def test_an_adapter_from_a_gpu_is_exported_on_either_device(train, tmp_path):
+    run = train("job=finetune", "job.model={llama}", *SHORT, "device=cuda", "train.lora_rank=2")
+    for device in ("cuda", "cpu"):
+        train("job=export", f"job.model=run:{run}", "job.format=gguf", f"job.to={device}.gguf", f"device={device}")
+        assert (tmp_path / f"{device}.gguf").read_bytes().startswith(b"GGUF")
+
+
 def test_a_checkpoint_holds_up_no_step_while_it_is_written(train):
     run = train("job=finetune", "job.model={gpt2}", *SHORT, "device=cuda", "train.save_steps=1")
     assert [(event["step"], event["in_background"]) for event in events_of(run, "checkpoint")] == [
