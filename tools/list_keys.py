@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from jobs import distill, evaluate, export, finetune, generate, script
+from jobs import distill, dpo, evaluate, export, finetune, generate, script
 from launcher.config.fields import rules_of
 from launcher.config.schema import Config, Data, Eval, Generate, Recovery, Refit, Train
 from launcher.config.site import Cluster, Environment, Partition
@@ -12,6 +12,7 @@ SECTIONS = [
     ("Run and resources", "", Config),
     ("Fine-tuning and the refit job", "job.", finetune.Settings),
     ("Distillation", "job.", distill.Settings),
+    ("Preferences", "job.", dpo.Settings),
     ("The generate job", "job.", generate.Settings),
     ("The evaluate job", "job.", evaluate.Settings),
     ("Export", "job.", export.Settings),
@@ -32,9 +33,11 @@ def page() -> str:
     lines = [
         "# Keys",
         "",
-        "Made from the schemas by `python -m tools.list_keys`. `cluster=`, `env=`, `job=` and `experiment=` choose",
-        "files in `conf/`. `null` unsets a key, and for a number or a boolean `auto` is the same. A key marked *",
-        "affects the result: a command with another value for it is another run.",
+        "This page lists every setting. Give one on the command line as `key=value`. The keys `cluster=`, `env=`,",
+        "`job=` and `experiment=` each choose a file in `conf/`. The value `null` unsets a key, and so does `auto` for",
+        "a number or a boolean. A key marked with * affects the result, so another value for it makes another run.",
+        "",
+        "The page is made from the code, by `python -m tools.list_keys`.",
     ]
     for title, prefix, schema in SECTIONS:
         lines += ["", f"## {title}", "", "| Key | Default | Meaning |", "|---|---|---|"]

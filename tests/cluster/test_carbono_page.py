@@ -25,6 +25,7 @@ from two_hops import two_hops
 
 USER = pwd.getpwnam("nobody")
 AS_USER = ["setpriv", f"--reuid={USER.pw_uid}", f"--regid={USER.pw_gid}", "--clear-groups"]
+QUESTIONS = "pergunta,resposta\n" + "".join(f"Quanto é {n} mais um?,{n + 1}\n" for n in range(24))
 FOR_DOWNLOADS = re.compile("SSL_CERT_|REQUESTS_CA_|CURL_CA_|PIP_CERT|(https?|no)_proxy", re.IGNORECASE)
 
 
@@ -35,7 +36,7 @@ def commands_of(page):
 
 def on_the_cpu(command):
     """The sandbox's GPUs are placeholders, and its CPUs are this machine's few."""
-    return command + ["device=cpu", "cpus=1"] * bool({"doctor", "job=distill"} & set(command))
+    return command + ["device=cpu", "cpus=1"] * bool({"doctor", "job=distill", "gguf"} & set(command))
 
 
 def test_both_languages_give_the_same_commands():
@@ -91,10 +92,13 @@ def newcomer(folder, models):
 def test_from_an_empty_home_to_a_model_directly_and_through_two_hops(newcomer, folder, retorta):
     home, commands = folder / "home", commands_of("carbono.md")
     sites_own = Path(newcomer.environment["SLURM_CONF"]).parents[1] / "conda/envs/basetorch"
+    newcomer.write("perguntas.csv", QUESTIONS)
     for command in (command for command in commands if "--remote" not in command):
         newcomer(*on_the_cpu(command))
-    status = json.loads(newcomer("./retorta", "status", "--json").stdout)
-    assert status["state"] == "completed"
+    statuses = [json.loads(line) for line in newcomer("./retorta", "status", "--json").stdout.splitlines()]
+    assert [status["state"] for status in statuses] == ["completed"] * 3
+    assert (home / "retorta/primeiro.gguf").read_bytes().startswith(b"GGUF")
+    status = statuses[0]
     assert Path(status["path"], "model/model.safetensors").owner() == USER.pw_name
     assert "up to date" in newcomer(*commands[0]).stdout
     assert not list(home.glob(".*rc")) + list(home.glob(".*profile")) + list(sites_own.glob("conda-meta/retorta*"))
@@ -110,13 +114,11 @@ def test_from_an_empty_home_to_a_model_directly_and_through_two_hops(newcomer, f
         folder / "ssh", *names, newcomer.environment, ("newcomer", USER.pw_uid), [*wrapper, *AS_USER]
     ) as hops:
         retorta.environment["PATH"] = hops.path_with_ssh()
-        retorta.write(
-            "perguntas.csv", "prompt,response\n" + "".join(f"Quanto é {n} mais um?,{n + 1}\n" for n in range(24))
-        )
+        retorta.write("perguntas.csv", QUESTIONS)
         remote = [command for command in commands if "--remote" in command]
         for command in remote:
             retorta(*on_the_cpu(command[1:]))
-        assert hops.logins("gate") == hops.logins("login") == len(remote)
+        assert hops.logins("gate") == hops.logins("login") == 1
     assert "aluno" in (retorta.folder / "aluno.html").read_text()
     (trained,) = home.glob("retorta-work/*/runs/aluno/model/model.safetensors")
     assert (retorta.folder / "exports/aluno/model.safetensors").read_bytes() == trained.read_bytes()

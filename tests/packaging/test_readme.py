@@ -21,8 +21,8 @@ def test_the_readmes_commands(cluster, models):
     shutil.copytree(ROOT / "examples/demo", cluster.folder / "examples/demo")
     (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
     for line in [demo, *block.splitlines()]:
-        python, flag, module, *words = shlex.split(line, comments=True)
-        assert [python, flag, module] == ["python", "-m", "launcher"]
+        program, *words = shlex.split(line.replace("python -m launcher", "retorta"), comments=True)
+        assert program == "retorta"
         if ON_CARBONO[0] in words:
             words += ON_CARBONO[1:]
         elif words[0].startswith("job="):
