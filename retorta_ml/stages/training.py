@@ -137,6 +137,8 @@ def _prepare_transformer(
         score_reference(task, batcher, job.cache_dir / "references", reporter)
     if isinstance(task, Distillation):
         task.total_steps = plan_schedule(config.train, len(task.data["train"])).total_steps
+        if task.divergence.alpha < 1 and began_in_earlier_release(job):  # its labels' own share made that choice
+            task.divergence = dataclasses.replace(task.divergence, chooses_among_alike=False)
     if isinstance(task, Distillation) and task.cache_bytes and not config.debug:
         if refit.has_later_rounds:
             job.log("teacher_cache", "not used, as each round of the refit moves the positions that it would hold")

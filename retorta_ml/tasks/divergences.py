@@ -24,6 +24,8 @@ class DistillationLoss:
     first_parts: Tensor | None = None
     """For each token that the student grew, the teacher's token that it begins with."""
     of_labels: Loss = label_loss
+    chooses_among_alike: bool = True
+    """Whether the teacher's term has the label choose among the grown tokens that begin alike."""
 
     def __post_init__(self) -> None:
         if self.name not in LOSS_BYTES:
@@ -42,7 +44,7 @@ class DistillationLoss:
         """`is_compared` is for `FoldedLoss`: here every position is."""
         if self.name == "mse":
             imitation = (logits[:, : self.shared] - teacher_logits[:, : self.shared]).square().mean(-1)
-        elif self.first_parts is None:
+        elif self.first_parts is None or not self.chooses_among_alike:
             imitation = self._divergence(self.student_log_probs(logits, self.temperature), teacher_logits)
         else:
             imitation = self._grown_imitation(logits, teacher_logits, targets, self.first_parts)
