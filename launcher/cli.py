@@ -27,6 +27,15 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         print(f"retorta: {error}: check that path, its permissions and its disk.", file=sys.stderr)
         return 2
+    except Exception as error:
+        if _follows_interrupt(error):
+            return 130
+        raise
+
+
+def _follows_interrupt(error: BaseException | None) -> bool:
+    """OmegaConf, for one, fails in its own clean-up when Ctrl-C comes at the wrong moment."""
+    return isinstance(error, KeyboardInterrupt) or (error is not None and _follows_interrupt(error.__context__))
 
 
 def _dispatch(argv: list[str]) -> int:

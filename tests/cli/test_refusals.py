@@ -3,6 +3,7 @@
 import pytest
 
 import tiny
+from launcher import cli
 from support import write_jsonl
 
 
@@ -75,3 +76,17 @@ def test_a_folder_that_is_not_a_run_is_left_alone(retorta):
     kept = retorta.write("runs/thesis/chapter.txt", "mine")
     assert "is not a run" in retorta.refuses("job=count", "name=thesis")
     assert kept.read_text() == "mine"
+
+
+def test_ctrl_c_gives_no_traceback_where_a_library_fails_in_its_clean_up(monkeypatch):
+    def interrupted(_words):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise AttributeError from None
+
+    monkeypatch.setattr(cli, "_dispatch", interrupted)
+    assert cli.main(["job=distill"]) == 130
+    monkeypatch.setattr(cli, "_dispatch", lambda words: words.absent)
+    with pytest.raises(AttributeError):
+        cli.main(["job=distill"])

@@ -90,7 +90,7 @@ def test_the_built_in_sample_reads_whole(read):
 @pytest.mark.parametrize(
     ("row", "keys", "message"),
     [
-        ({"a": 1, "b": 2}, {}, r"\(it has a, b\): name them with data.prompt"),
+        ({"a": 1, "b": 2}, {}, r"\(it has a, b\): say which to use with data.prompt"),
         ({"question": 1, "text": 2}, {}, "set data.response to one of question, text"),
         ({"prompt": 1, "answer": 2, "output": 3}, {}, r"could be the response \(answer, output\)"),
         ({"prompt": 1, "answer": 2, "menu": 3}, {"context": ["menus"]}, "data.context: did you mean menu"),
