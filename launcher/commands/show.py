@@ -52,20 +52,16 @@ def _print_mistakes(histories: list[History], *, as_json: bool) -> None:
     if len(histories) > 1:
         raise RequestError(f"--mistakes is for one run: name one, such as {histories[0].name}.")
     mistakes = read_mistakes(histories[0])
-    first = list(itertools.islice(mistakes, 1))  # a refusal comes before the header
-    fields = [
-        "row",
-        "prompt",
-        "reference",
-        "prediction",
-        "probability" if first and "probability" in first[0] else "score",
-    ]
-    sys.stdout.write("" if as_json else format_csv([fields]))
-    for mistake in itertools.chain(first, mistakes):
-        if as_json:
+    if as_json:
+        for mistake in mistakes:
             print_json(mistake)
-        else:
-            sys.stdout.write(format_csv([[mistake.get(field) for field in fields]]))
+        return
+    first = list(itertools.islice(mistakes, 1))  # a refusal comes before the header
+    measure = "probability" if first and "probability" in first[0] else "score"
+    fields = ["row", "prompt", "reference", "prediction", measure]
+    sys.stdout.write(format_csv([fields]))
+    for mistake in itertools.chain(first, mistakes):
+        sys.stdout.write(format_csv([[mistake.get(field) for field in fields]]))
 
 
 def _as_json(history: History) -> dict[str, Any]:

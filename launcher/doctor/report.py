@@ -2,7 +2,6 @@
 
 import dataclasses
 import getpass
-import itertools
 import platform
 import re
 import statistics
@@ -69,11 +68,11 @@ def judge_trial(trial: Trial, status: Status) -> Iterator[Finding]:
     elif status.has_stopped:
         fix = f"`retorta logs {trial.run.path}` shows all of its log"
         yield Finding("problem", "training", status.cause or status.state, fix, trial.partition)
-    events = {kind: list(group) for kind, group in itertools.groupby(sorted(trial.run.events(), key=_kind), _kind)}
-    for environment in events.get("environment", [])[-1:]:
+    events = trial.run.events()
+    for environment in [event for event in events if event["event"] == "environment"][-1:]:
         versions = {"Python": environment["python"], **environment["packages"]}
         yield finding("versions", ", ".join(f"{name} {version}" for name, version in versions.items()))
-    if not (steps := events.get("step")):
+    if not (steps := [event for event in events if event["event"] == "step"]):
         return
     yield finding("training", "loss at step " + ", ".join(f"{step['step']}: {step['loss'] or 0:.3f}" for step in steps))
     if speeds := [step["tokens_per_s"] for step in steps[1:] if step.get("tokens_per_s")]:
@@ -81,10 +80,6 @@ def judge_trial(trial: Trial, status: Status) -> Iterator[Finding]:
     peaks = {where: max(step.get(f"{where.lower()}_peak_bytes", 0) for step in steps) for where in ("GPU", "host")}
     measured = " and ".join(f"{format_bytes(peak)} of the {where}" for where, peak in peaks.items() if peak)
     yield finding("peak memory", f"{measured}. {trial.plan or 'There was no plan.'}")
-
-
-def _kind(event: dict[str, object]) -> str:
-    return str(event["event"])
 
 
 def render_report(config: Config, live: dict[str, LivePartition], findings: Sequence[Finding]) -> str:

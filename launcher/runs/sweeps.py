@@ -54,12 +54,12 @@ class Sweep:
         return {name: values for name, values in self.listing().points.items() if self._run(name).exists()}
 
     def missing(self) -> Points:
-        return {name: values for name, values in self.listing().points.items() if not self._run(name).exists()}
+        return self._missing_of(self.listing())
 
     def describe_missing(self) -> str | None:
-        if not (missing := self.missing()):
-            return None
         listing = self.listing()
+        if not (missing := self._missing_of(listing)):
+            return None
         command = f"`{listing.command}`" if listing.command else "it"
         return (
             f"The sweep {self.name} lacks {len(missing)} of its {len(listing.points)} points, as its command was "
@@ -70,7 +70,8 @@ class Sweep:
         return [self._run(name) for name in self.points()]
 
     def add(self, points: Points, command: str | None) -> None:
-        missing, listing = self.missing(), self.listing()
+        listing = self.listing()
+        missing = self._missing_of(listing)
         replaced = [name for name, values in missing.items() if name not in points and values in points.values()]
         kept = {name: values for name, values in listing.points.items() if name not in replaced}
         self.save(Listing(FORMAT_VERSION, kept | points, command))
@@ -81,6 +82,9 @@ class Sweep:
             return
         with files.whole_folder(self.path) as draft:  # a folder without the file would only take the name
             files.write_json(draft / self.file.name, dataclasses.asdict(listing))
+
+    def _missing_of(self, listing: Listing) -> Points:
+        return {name: values for name, values in listing.points.items() if not self._run(name).exists()}
 
     def _run(self, name: str) -> RunFolder:
         return RunFolder(self.path.with_name(name))

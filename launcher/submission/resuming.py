@@ -110,7 +110,8 @@ class Resumer:
 
 
 def _refuse_changed_inputs(run: RunFolder, request: Request) -> None:
-    pins, hashes = run.manifest()["inputs"], run.manifest().get("watched", {})
+    manifest = run.manifest()
+    pins, hashes = manifest["inputs"], manifest.get("watched", {})
     if changed := [key for key, now in request.watched.items() if hashes.get(key, now) != now]:
         raise RequestError(f"{changed[0]} has changed since the run was submitted: {_PUT_BACK}")
     for key, one in local_inputs(request.preflight).items():

@@ -58,7 +58,7 @@ def start(
                 keep_lock()
             return _hand_over(starts, sweep, queue, changes, keep_lock)
         except RequestError:
-            changes.roll_back()
+            changes.remove_created()
             if sweep and listing and points:
                 _restore_listing(sweep, listing)
             raise
@@ -113,12 +113,11 @@ class _Changes:
                 if one.kind == "refreeze":
                     record_refreezing(one.run)
 
-    def roll_back(self) -> None:
+    def remove_created(self) -> None:
         """A request that is refused leaves nothing, except what Slurm has already taken."""
         for run in self.created:
             with contextlib.suppress(OSError):
                 files.remove(run.path.rename(files.draft_beside(run.path)))
-        self.undo_unsent()
 
     def undo_unsent(self) -> None:
         while self.undos:

@@ -45,9 +45,10 @@ def _experiment(client: MlflowClient, name: str) -> str:
 
 
 def _send(client: MlflowClient, experiment: str, history: History) -> Sent:
-    found = client.search_runs([experiment], f"tags.`{_ID}` = '{id_of(history)}'")
+    key = id_of(history)
+    found = client.search_runs([experiment], f"tags.`{_ID}` = '{key}'")
     began = int(1000 * history.manifest["created"])
-    run = found[0] if found else client.create_run(experiment, began, {_ID: id_of(history)}, history.name)
+    run = found[0] if found else client.create_run(experiment, began, {_ID: key}, history.name)
     run_id, status = run.info.run_id, history.status
     _send_settings(client, run, history)
     points = _send_points(client, run, history)

@@ -51,9 +51,8 @@ def _own_copies(job: Job, source: Path, work: Path, command: list[str]) -> Itera
     meeting = job.path / "state" / f"ranks-{job.attempt}"
     if job.rank == 0:
         earlier = Mirror(source, work, **job.recall("mirror") or {})
-        with contextlib.suppress(
-            OSError, ValueError, TypeError
-        ):  # what was lent as data may have been refrozen as code
+        # What was lent as data may have been refrozen as code.
+        with contextlib.suppress(OSError, ValueError, TypeError):
             for name in json.loads((job.path / "state/work.json").read_bytes()):
                 earlier.copies.pop(name, None)
         earlier.take_back()  # an attempt that was killed could not
